@@ -1,0 +1,35 @@
+# The server and its tests need root.
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env)
+BIN := $(CURDIR)/.venv/bin
+# In a network namespace with no way out, once the images are built.
+PYTEST := $(AS_ROOT) $(BIN)/python -B -m tests.support.sealed $(BIN)/python -B -m pytest -p no:cacheprovider
+
+.PHONY: demo test quick soak lint lock setup test-setup
+
+demo: setup
+	$(AS_ROOT) $(BIN)/e2b-compat run -- $(BIN)/python examples/hello.py
+
+test: lint
+	$(PYTEST) $(ARGS)
+
+quick: lint
+	$(PYTEST) -m 'quick or not vm' $(ARGS)
+
+soak: test-setup
+	$(PYTEST) -m soak -s $(ARGS)
+
+lint: test-setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+lock:
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header \
+		--no-annotate --group dev pyproject.toml --output-file requirements.lock
+
+setup:
+	@scripts/setup
+
+test-setup:
+	@scripts/setup test
