@@ -1,0 +1,3 @@
+from envd.server import serve
+
+serve()

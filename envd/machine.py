@@ -1,0 +1,30 @@
+"""Operations on the guest as a whole."""
+
+import os
+
+from envd import identity, wire
+from envd.connection import Connection
+
+
+def set_clock(request: wire.SetClock, _connection: Connection) -> wire.Done:
+    identity.set_clock(request.time_ns)
+    return wire.Done()
+
+
+def sync(_request: wire.Sync, _connection: Connection) -> wire.Done:
+    os.sync()
+    return wire.Done()
+
+
+def get_usage(_request: wire.GetUsage, _connection: Connection) -> wire.Usage:
+    with open("/proc/meminfo", "rb") as file:
+        lines = [file.readline().split() for _ in range(5)]
+    memory = {line[0]: int(line[1]) * 1024 for line in lines}
+    disk = os.statvfs("/")
+    return wire.Usage(
+        memory_total=memory[b"MemTotal:"],
+        memory_used=memory[b"MemTotal:"] - memory[b"MemAvailable:"],
+        memory_cached=memory[b"Cached:"],
+        disk_total=disk.f_blocks * disk.f_frsize,
+        disk_used=(disk.f_blocks - disk.f_bfree) * disk.f_frsize,
+    )

@@ -1,0 +1,128 @@
+"""The table of processes, and the operations on it."""
+
+import os
+import select
+import signal
+import threading
+import time
+
+from envd import wire
+from envd.connection import Connection, Hangup
+from envd.errors import Refusal
+from envd.process import Process
+
+# An exit that nobody saw waits for a listener, within the last two bounds.
+_DELIVERED_EXIT_KEPT_S = 30
+_MAX_FINISHED = 1024
+_MAX_FINISHED_BYTES = 16 * 1024 * 1024
+_REAP_WAIT_S = 5
+
+_lock = threading.Lock()
+_table: dict[int, Process] = {}
+
+
+def start(request: wire.Start, connection: Connection) -> None:
+    process = Process(request)
+    with _lock:
+        _forget_old()
+        _table.pop(process.pid, None)
+        _table[process.pid] = process
+    _follow(process, connection, threading.Thread(target=process.supervise, daemon=True))
+
+
+def attach(request: wire.Attach, connection: Connection) -> None:
+    _follow(_find(request.process, finished_too=True), connection)
+
+
+def list_running(_request: wire.ListProcesses, connection: Connection) -> wire.Done:
+    for process in list(_table.values()):
+        if process.running:
+            connection.send(
+                wire.ProcessInfo(process.pid, process.request.command, process.request.tag)
+            )
+    return wire.Done()
+
+
+def write_input(request: wire.WriteInput, connection: Connection) -> wire.Done:
+    _find(request.process).write(request.data, request.terminal, connection)
+    return wire.Done()
+
+
+def close_stdin(request: wire.CloseStdin, _connection: Connection) -> wire.Done:
+    _find(request.process).close_stdin()
+    return wire.Done()
+
+
+def send_signal(request: wire.Signal, _connection: Connection) -> wire.Done:
+    process = _find(request.process)
+    process.signal(request.number)
+    if request.number == signal.SIGKILL:
+        process.finished.wait(_REAP_WAIT_S)  # Callers expect the pid to be gone on return.
+    return wire.Done()
+
+
+def resize(request: wire.Resize, _connection: Connection) -> wire.Done:
+    _find(request.process).resize(request.size)
+    return wire.Done()
+
+
+def _find(selector: wire.Selector, *, finished_too: bool = False) -> Process:
+    with _lock:
+        _forget_old()
+        if selector.pid is not None:
+            matches = [_table[selector.pid]] if selector.pid in _table else []
+        else:
+            matches = [each for each in _table.values() if each.request.tag == selector.tag]
+    running = [process for process in matches if process.running]
+    if running or (matches and finished_too):
+        return (running or matches)[-1]
+    name = f"pid {selector.pid}" if selector.pid is not None else f"tag {selector.tag}"
+    raise Refusal("not_found", f"process with {name} not found")
+
+
+def _forget_old() -> None:
+    finished = [process for process in _table.values() if process.finished_at]
+    seen_before = time.monotonic() - _DELIVERED_EXIT_KEPT_S
+    count = size = 0
+    # Unseen exits come first, so that a run of short commands cannot push one out.
+    for process in sorted(finished, key=lambda each: (each.log.exit_delivered, -each.finished_at)):
+        count, size = count + 1, size + process.log.size
+        expired = process.log.exit_delivered and process.finished_at < seen_before
+        if expired or count > _MAX_FINISHED or size > _MAX_FINISHED_BYTES:
+            del _table[process.pid]
+            count, size = count - 1, size - process.log.size
+
+
+def _follow(
+    process: Process, connection: Connection, supervisor: threading.Thread | None = None
+) -> None:
+    """Send events until the host has acknowledged the exit."""
+    wakeup = os.eventfd(0)
+    listener = process.log.attach(lambda: os.eventfd_write(wakeup, 1))
+    try:
+        if supervisor:
+            supervisor.start()  # After attaching, so that no output is dropped as unwanted.
+        connection.send(wire.Started(process.pid))
+        poller = select.poll()
+        poller.register(wakeup, select.POLLIN)
+        poller.register(connection.socket, select.POLLIN)
+        last_offset = None
+        while True:
+            event = process.log.take(listener)
+            if event:
+                connection.send(event)
+            if isinstance(event, wire.Exited):
+                last_offset = event.end_offset
+            for fd, _ in poller.poll(0 if event else None):
+                if fd == wakeup:
+                    os.eventfd_read(wakeup)
+                    continue
+                ack = connection.receive()
+                if not isinstance(ack, wire.Ack):
+                    raise Hangup
+                process.log.acknowledge(ack.offset)
+                if ack.offset == last_offset:
+                    return
+    finally:
+        process.log.detach(listener)
+        os.close(wakeup)
