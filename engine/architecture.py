@@ -1,0 +1,66 @@
+"""All that differs between x86-64 and aarch64. Guests have the host's architecture."""
+
+import os
+from dataclasses import dataclass
+
+from engine.errors import HostError
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    debian_name: str
+    loader: str
+    kernel_is_wrapped: bool
+    has_tsc: bool
+    qemu_package: str
+    qemu_machine: str
+    qemu_cpu: str
+    qemu_kernel_arguments: str
+    firecracker_kernel_arguments: str
+    firecracker_sha256: str
+
+    @property
+    def qemu(self) -> str:
+        return f"qemu-system-{self.name}"
+
+    @property
+    def triplet(self) -> str:
+        return f"{self.name}-linux-gnu"
+
+
+_TABLE = {
+    "x86_64": Architecture(
+        name="x86_64",
+        debian_name="amd64",
+        loader="ld-linux-x86-64.so.2",
+        kernel_is_wrapped=True,
+        has_tsc=True,
+        qemu_package="qemu-system-x86",
+        qemu_machine="microvm,rtc=on",
+        qemu_cpu="qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+cx16",  # x86-64-v2, which numpy needs.
+        qemu_kernel_arguments="console=ttyS0 reboot=t i8042.nokbd i8042.noaux no_timer_check",
+        firecracker_kernel_arguments="console=ttyS0 reboot=k pci=off i8042.nokbd i8042.noaux",
+        firecracker_sha256="32e3cdcd4081f91fe2b024a266f57dcb3b4e5fec5033e0cb22467ad7f7820bda",
+    ),
+    "aarch64": Architecture(
+        name="aarch64",
+        debian_name="arm64",
+        loader="ld-linux-aarch64.so.1",
+        kernel_is_wrapped=False,
+        has_tsc=False,
+        qemu_package="qemu-system-arm",
+        qemu_machine="virt,gic-version=3",
+        qemu_cpu="cortex-a72",
+        qemu_kernel_arguments="console=ttyAMA0",
+        firecracker_kernel_arguments="console=ttyS0 keep_bootcon pci=off",
+        firecracker_sha256="751365040ca3dde7616c5a1d97cc1304674fae469ce02993104eab22f5961950",
+    ),
+}
+
+
+def architecture() -> Architecture:
+    machine = os.uname().machine
+    if machine not in _TABLE:
+        raise HostError(f"this host is {machine}; only x86_64 and aarch64 are supported")
+    return _TABLE[machine]

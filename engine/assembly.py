@@ -1,0 +1,113 @@
+"""Puts the engine together, and takes it apart."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+
+from engine import restart
+from engine.catalog import Catalog
+from engine.config import EngineConfig
+from engine.errors import HostError
+from engine.fleet import Fleet, explained
+from engine.host.volume import Volume
+from engine.images.recipes import Recipe, build_disk
+from engine.sandboxes import Sandboxes
+from engine.store import files
+from engine.store.checkpoints import CheckpointStore
+from engine.store.parts import import_parts
+from engine.store.tables import Tables
+from engine.tasks import Tasks
+from engine.transitions import Transitions, VariablesOf
+from engine.usage import UsageSampler
+from engine.vmm.selection import Backend
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Engine:
+    sandboxes: Sandboxes
+    catalog: Catalog
+
+
+@contextlib.asynccontextmanager
+async def open_engine(
+    config: EngineConfig, backend: Backend, recipes: Sequence[Recipe], variables_of: VariablesOf
+) -> AsyncIterator[Engine]:
+    """Recover what the last server left, and on leaving save what runs.
+
+    The caller holds `claim_directory`. `variables_of` adds to each sandbox's variables.
+    """
+    async with contextlib.AsyncExitStack() as stack:
+        with explained("open the store"):
+            volume = Volume(config.data_dir, config.store_size_mib)
+            await asyncio.to_thread(volume.attach)
+            stack.callback(_detach_if_idle, volume)
+            tables = await _open_tables(config, volume)
+            stack.push_async_callback(tables.close)
+            store = CheckpointStore(volume, files.read_or_make_key(config.data_dir / "store.key"))
+            parts = await asyncio.to_thread(import_parts, volume.root, backend.parts)
+            fleet = Fleet(config, store, volume.root / "vms", backend.platform, parts)
+            stack.callback(fleet.close)
+
+        tasks = Tasks()
+        collector = _Collector(store, tables, tasks)
+        catalog = Catalog(tables, store, fleet, tasks, collector.request)
+        transitions = Transitions(tables, store, fleet, tasks, variables_of, collector.request)
+        for loop in (fleet.watch(), UsageSampler(transitions.sandboxes).run()):
+            stack.callback(asyncio.create_task(loop).cancel)
+        stack.push_async_callback(tasks.drain)
+        await restart.recover(transitions, fleet, tasks)
+        stack.push_async_callback(restart.suspend_all, transitions)
+        stack.push_async_callback(tasks.drain)
+        for recipe in recipes:
+            with explained(f"install the {recipe.name} template"):
+                await catalog.install(
+                    recipe, functools.partial(build_disk, config.cache_dir, recipe)
+                )
+        collector.request()
+        yield Engine(Sandboxes(tables, store, catalog, transitions, tasks), catalog)
+
+
+async def _open_tables(config: EngineConfig, volume: Volume) -> Tables:
+    path = config.data_dir / "sandboxes.db"
+    # Against an empty database, everything in the store would look like garbage.
+    if not (path.exists() and path.stat().st_size) and any(volume.root.glob("checkpoints/*")):
+        raise HostError(
+            f"{path} is missing or empty but the store is not; restore it from a backup"
+        )
+    return await Tables.open(path)
+
+
+def _detach_if_idle(volume: Volume) -> None:
+    if not any(volume.root.glob("vms/*")):
+        try:
+            volume.detach()
+        except HostError as error:
+            _log.warning("The store stays mounted: %s", error)
+
+
+class _Collector:
+    """Deletes the checkpoints that nothing refers to, soon after each change."""
+
+    def __init__(self, store: CheckpointStore, tables: Tables, tasks: Tasks) -> None:
+        self._store, self._tables, self._tasks = store, tables, tasks
+        self._wanted = self._running = False
+
+    def request(self) -> None:
+        self._wanted = True
+        if not self._running:
+            self._running = True
+            self._tasks.spawn(self._run())
+
+    async def _run(self) -> None:
+        try:
+            while self._wanted:
+                await asyncio.sleep(0.2)  # Many changes share one pass.
+                self._wanted = False
+                await self._store.collect(self._tables.referenced_checkpoints())
+        finally:
+            self._running = False

@@ -1,0 +1,19 @@
+"""What the engine is told by whoever runs it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+VmmChoice = Literal["auto", "firecracker", "qemu"]
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    data_dir: Path
+    cache_dir: Path
+    vmm: VmmChoice = "auto"
+    kernel: Path | None = None
+    firecracker_dir: Path | None = None
+    memory_overcommit: float = 1.0
+    max_sandboxes: int = 1000
+    store_size_mib: int | None = None

@@ -1,0 +1,61 @@
+"""The ways in which the engine says no. Each message is fit to show to the caller."""
+
+
+class EngineError(Exception):
+    pass
+
+
+class InvalidRequest(EngineError):
+    pass
+
+
+class NotFound(EngineError):
+    pass
+
+
+class SandboxPaused(EngineError):
+    """The operation needs a running sandbox."""
+
+
+class HostFull(EngineError):
+    """No room for another VM, or for another connection to one."""
+
+
+class StoreFull(EngineError):
+    pass
+
+
+class CheckpointUnusable(EngineError):
+    """A checkpoint is damaged, or cannot resume on this host."""
+
+
+class ShuttingDown(EngineError):
+    pass
+
+
+class HostError(EngineError):
+    """The host, a VMM or the store failed at something that should work."""
+
+
+class GuestUnresponsive(EngineError):
+    """The VM runs, but its daemon did not answer in time."""
+
+
+class GuestUnavailable(EngineError):
+    """The connection to the guest failed or ended."""
+
+
+class GuestPaused(GuestUnavailable):
+    """The connection ended because the sandbox was paused."""
+
+
+class PortClosed(GuestUnavailable):
+    pass
+
+
+class GuestRefusal(EngineError):
+    """The daemon's own answer. `code` is that of `wire.Failure`."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code

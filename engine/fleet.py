@@ -1,0 +1,250 @@
+"""All the VMs of one data directory: admitting, starting, saving and removing them."""
+
+import asyncio
+import contextlib
+import errno
+import logging
+import os
+import resource
+import secrets
+from collections.abc import AsyncIterator, Iterator, Mapping
+from pathlib import Path
+
+import msgspec
+
+from engine.config import EngineConfig
+from engine.errors import (
+    CheckpointUnusable,
+    EngineError,
+    GuestUnavailable,
+    GuestUnresponsive,
+    HostError,
+    HostFull,
+    InvalidRequest,
+    StoreFull,
+)
+from engine.failpoints import failpoint
+from engine.guest import rituals
+from engine.host import hardware
+from engine.host.cgroups import Cgroup
+from engine.host.enclosure import remove_remains
+from engine.images.cache import content_key
+from engine.machine import Description, Machine, is_out_of_space
+from engine.records import Shape, new_id
+from engine.store.checkpoints import CheckpointStore
+from engine.store.manifest import DISK, Checkpoint, Platform
+from engine.store.seals import SealedFile
+from envd import wire
+
+_BOOT_TIMEOUT_S = 180
+_RESTORE_TIMEOUT_S = 45
+_DESCRIPTORS_PER_VM = 32  # Three of its own; the rest is its share of connections.
+_FIRST_UID, _UID_COUNT = 0x70000000, 1 << 24  # Above what systemd and subuid ranges use.
+_log = logging.getLogger(__name__)
+
+
+class Fleet:
+    def __init__(
+        self,
+        config: EngineConfig,
+        store: CheckpointStore,
+        root: Path,
+        platform: Platform,
+        parts: Mapping[str, SealedFile],
+    ) -> None:
+        self._store, self._root, self._platform, self._parts = store, root, platform, parts
+        root.mkdir(mode=0o700, exist_ok=True)
+        # Named by path, so that a restored backup beside its original takes none of its VMs.
+        self._cgroup = Cgroup.make_parent(f"sandboxes-{content_key(str(root))}")
+        self._memory_mib = int(hardware.memory_mib() * config.memory_overcommit)
+        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._max_machines = min(config.max_sandboxes, descriptors // _DESCRIPTORS_PER_VM)
+        self._machines: dict[str, Machine] = {}
+        self._starting = asyncio.Semaphore(2 * (os.cpu_count() or 1))
+        self._saving = asyncio.Semaphore(4)
+        hashes = (parts[name].seal.hashes for name in sorted(parts))
+        self.fingerprint = content_key(msgspec.json.encode(platform), *hashes)
+
+    async def start(
+        self,
+        source: Checkpoint,
+        identity: wire.Identity,
+        *,
+        boot_as: Shape | None = None,
+        replacing: Machine | None = None,
+    ) -> Machine:
+        """Restore `source`, or boot its disk with the shape `boot_as`. A failure leaves nothing."""
+        shape = boot_as or source.manifest.shape
+        platform = self._platform if boot_as else self._require_portable(source)
+        parts = self._parts if boot_as else source.parts()
+        self._admit(shape, replacing)
+        seals = {name: part.seal for name, part in parts.items()}
+        description = Description(
+            self._free_uid(), shape, platform, source.file(DISK).seal.size, seals
+        )
+        name = new_id()
+        machine = self._machines[name] = Machine(
+            self._root / name, self._cgroup.child(name), description
+        )
+        exited = machine.enclosure.exited
+        exited.add_done_callback(lambda _: machine.guest.close(_ended()))
+        try:
+            async with self._starting:
+                with self._store.reserved(0), explained("start the VM"):
+                    await machine.start(source, parts, cold=boot_as is not None)
+                timeout_s = _BOOT_TIMEOUT_S if boot_as else _RESTORE_TIMEOUT_S
+                await rituals.introduce(machine.guest, identity, timeout_s, exited.done)
+                with explained("start the VM"):
+                    await failpoint("start.introduced")
+        except BaseException as error:
+            tail = machine.enclosure.console_tail()
+            await self.destroy(machine)
+            if isinstance(error, HostError | GuestUnresponsive):
+                raise self._start_failure(error, platform, tail, restoring=not boot_as) from error
+            raise
+        return machine
+
+    @contextlib.asynccontextmanager
+    async def checkpoint(
+        self, machine: Machine, owner: str, *, memory: bool, keep_frozen: bool = False
+    ) -> AsyncIterator[Checkpoint]:
+        """Yield a durable checkpoint for the caller to record. On any failure the VM runs on."""
+        description = machine.description
+        async with contextlib.AsyncExitStack() as stack:
+            await stack.enter_async_context(self._saving)
+            stack.enter_context(self._store.reserved(description.shape.memory_mib if memory else 0))
+            stack.enter_context(explained("save the sandbox"))
+            draft = stack.enter_context(self._store.draft())
+            try:
+                await machine.freeze()
+                await failpoint("checkpoint.frozen")
+                await machine.capture(draft, memory=memory)
+                if not keep_frozen:
+                    await self._thaw(machine)
+                checkpoint = await self._store.finish(
+                    draft,
+                    owner=owner,
+                    shape=description.shape,
+                    platform=description.platform if memory else None,
+                    parent=machine.parent,
+                    parts=machine.parts if memory else None,
+                )
+                await machine.rebase(checkpoint)
+                yield checkpoint
+            except BaseException:
+                await self._thaw(machine)
+                raise
+
+    async def destroy(self, machine: Machine, reason: EngineError | None = None) -> None:
+        try:
+            await machine.destroy(reason)
+        except (OSError, HostError) as error:
+            _log.error("VM %s is left for the next start to remove: %s", machine.id, error)
+        self._machines.pop(machine.id, None)
+
+    def adopt(self, machine_id: str) -> Machine | None:
+        machine = Machine.adopt(self._root / machine_id, self._cgroup.child(machine_id))
+        if machine:
+            self._machines[machine_id] = machine
+            machine.enclosure.exited.add_done_callback(lambda _: machine.guest.close(_ended()))
+        return machine
+
+    async def remove_strays(self) -> None:
+        found = self._cgroup.children() | {each.name for each in self._root.iterdir()}
+        for name in found - self._machines.keys():
+            _log.info("Removing what is left of VM %s", name)
+            await asyncio.to_thread(remove_remains, self._root / name, self._cgroup.child(name))
+            await failpoint("recovery.removed")
+
+    async def watch(self) -> None:
+        """Kill any VMM that stays stopped. Its sandbox then ends like any whose VM died."""
+        stopped: set[str] = set()
+        while True:
+            await asyncio.sleep(1)
+            earlier = stopped
+            stopped = {name for name, each in self._machines.items() if each.enclosure.is_stopped()}
+            for name in stopped & earlier:
+                self._machines[name].enclosure.kill()
+
+    def close(self) -> None:
+        """Let go of the VMs that still run, for the next server to adopt."""
+        for machine in self._machines.values():
+            machine.guest.close(_ended())
+            machine.enclosure.release()
+        if not self._cgroup.children():
+            self._cgroup.remove_if_empty()
+
+    async def _thaw(self, machine: Machine) -> None:
+        try:
+            await machine.thaw()
+        except HostError as error:
+            _log.error("VM %s cannot be thawed, and is killed: %s", machine.id, error)
+            machine.enclosure.kill()
+
+    def _admit(self, shape: Shape, replacing: Machine | None) -> None:
+        if shape.memory_mib > self._memory_mib:
+            raise InvalidRequest(
+                f"{shape.memory_mib} MiB of memory is over this host's {self._memory_mib} MiB"
+            )
+        others = [
+            each.description.shape for each in self._machines.values() if each is not replacing
+        ]
+        used_mib = sum(each.memory_mib for each in others)
+        if len(others) >= self._max_machines or used_mib + shape.memory_mib > self._memory_mib:
+            raise HostFull(
+                f"this host has reached its maximum number of concurrent sandboxes: "
+                f"{len(others)} of {self._max_machines} are running, "
+                f"with {used_mib} of {self._memory_mib} MiB"
+            )
+
+    def _free_uid(self) -> int:
+        # Random, so that servers on one host need not agree on ranges.
+        taken = {machine.description.uid for machine in self._machines.values()}
+        while (uid := _FIRST_UID + secrets.randbelow(_UID_COUNT)) in taken:
+            pass
+        return uid
+
+    def _require_portable(self, source: Checkpoint) -> Platform:
+        saved = source.manifest.platform
+        assert saved
+        for field in ("vmm", "architecture", "cpu"):
+            there, here = getattr(saved, field), getattr(self._platform, field)
+            if there != here:
+                raise CheckpointUnusable(
+                    f"checkpoint {source.id} cannot resume here: its {field} is {there!r} and this "
+                    f"host's is {here!r}; its disk can still be booted"
+                )
+        return saved
+
+    def _start_failure(
+        self, error: EngineError, platform: Platform, tail: str, *, restoring: bool
+    ) -> EngineError:
+        message = f"{error}; the console ends with:\n{tail}" if tail else str(error)
+        if restoring and isinstance(error, HostError) and platform != self._platform:
+            return CheckpointUnusable(
+                f"the checkpoint was saved with {platform.vmm} {platform.vmm_version} on Linux "
+                f"{platform.host_kernel} and does not resume here; "
+                f"its disk can still be booted: {message}"
+            )
+        return type(error)(message)
+
+
+def _ended() -> EngineError:
+    return GuestUnavailable("the sandbox's VM has ended")
+
+
+@contextlib.contextmanager
+def explained(step: str) -> Iterator[None]:
+    """Turn the operating system's errors into the engine's."""
+    try:
+        yield
+    except (OSError, HostError) as error:
+        if is_out_of_space(error):
+            raise StoreFull(f"cannot {step}: the server's disk is full") from error
+        if isinstance(error, HostError):
+            raise
+        if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN):
+            raise HostFull(
+                f"cannot {step}: the host is out of resources ({error.strerror})"
+            ) from error
+        raise HostError(f"cannot {step}: {error.strerror or repr(error)}") from error

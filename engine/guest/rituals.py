@@ -1,0 +1,55 @@
+"""What is done to a guest after it starts and before it is saved."""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable
+
+from engine.errors import EngineError, GuestUnavailable, HostError
+from engine.guest.client import Guest, within
+from envd import wire
+
+_RETRY_S = 0.05
+_CLOCK_TOLERANCE_S = 0.25
+_HELLO_TIMEOUT_S = 10
+_SYNC_TIMEOUT_S = 30
+_WARM_UP_MS = 120_000
+
+
+async def introduce(
+    guest: Guest, identity: wire.Identity, timeout_s: float, gone: Callable[[], bool]
+) -> None:
+    """Wait for envd, and give it the time, fresh entropy and its identity."""
+    async with within(timeout_s):
+        while True:
+            sent = time.monotonic()
+            try:
+                await guest.call(wire.Init(identity, time.time_ns(), os.urandom(64)), wire.Greeting)
+                break
+            except GuestUnavailable:
+                if gone():
+                    raise HostError("the VM ended while it was starting") from None
+                await asyncio.sleep(_RETRY_S)
+        if time.monotonic() - sent > _CLOCK_TOLERANCE_S:  # The time was old when it arrived.
+            await set_clock(guest)
+
+
+async def set_clock(guest: Guest) -> None:
+    await guest.call(wire.SetClock(time.time_ns()), wire.Done, _HELLO_TIMEOUT_S)
+
+
+async def flush(guest: Guest) -> bool:
+    """Give the guest a bounded chance to write out its files, and say whether it did."""
+    try:
+        await guest.call(wire.Hello(), wire.Greeting, _HELLO_TIMEOUT_S)
+        await guest.call(wire.Sync(), wire.Done, _SYNC_TIMEOUT_S)
+    except EngineError:
+        return False
+    return True
+
+
+async def warm_up(guest: Guest, script: str) -> None:
+    request = wire.Start(wire.Command("/bin/bash", ["-l", "-c", script]), timeout_ms=_WARM_UP_MS)
+    async for _ in guest.follow(request):
+        pass
+    await guest.call(wire.GetUsage(), wire.Usage)

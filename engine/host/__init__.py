@@ -1,0 +1,1 @@
+"""Every privileged call on the host: namespaces, cgroups, mounts and confined processes."""

@@ -1,0 +1,127 @@
+"""One cgroup per VM, on cgroup v2 or on the v1 controllers of a hybrid host."""
+
+import contextlib
+import errno
+import os
+import signal
+import time
+from pathlib import Path
+
+from engine.errors import HostError
+
+_CONTROLLERS = ("cpu", "memory", "pids")
+_PERIOD_US = 100_000
+_MAX_THREADS = 256
+_KILL_WAIT_S = 30
+
+
+def find_mounts() -> dict[str, Path]:
+    """Map each controller that we use to its hierarchy. Only v1 has a separate `cpuacct`."""
+    legacy: dict[str, Path] = {}
+    for line in Path("/proc/self/mounts").read_text().splitlines():
+        _, mount, kind, options, *_ = line.split()
+        if kind == "cgroup2":
+            offered = Path(mount, "cgroup.controllers").read_text().split()
+            if set(_CONTROLLERS) <= set(offered):
+                return dict.fromkeys(_CONTROLLERS, Path(mount))
+        elif kind == "cgroup":
+            legacy |= dict.fromkeys(options.split(","), Path(mount))
+    wanted = (*_CONTROLLERS, "cpuacct")
+    if missing := [name for name in wanted if name not in legacy]:
+        raise HostError(f"these cgroup controllers are not mounted: {', '.join(missing)}")
+    return {name: legacy[name] for name in wanted}
+
+
+class Cgroup:
+    def __init__(self, paths: dict[str, Path]) -> None:
+        self._paths = paths
+        self._directories = set(paths.values())
+        self._unified = "cpuacct" not in paths
+
+    @classmethod
+    def make_parent(cls, name: str) -> "Cgroup":
+        root = cls(find_mounts())
+        parent = root.child(name)
+        try:
+            for group in (root, parent):
+                group._make()
+                if group._unified:
+                    group._set("cgroup.subtree_control", "+cpu +memory +pids", controller="cpu")
+        except OSError as error:
+            raise HostError(f"cannot set up cgroups: {error}") from error
+        return parent
+
+    def child(self, name: str) -> "Cgroup":
+        return Cgroup({controller: path / name for controller, path in self._paths.items()})
+
+    def children(self) -> set[str]:
+        return {each.name for path in self._directories for each in path.iterdir() if each.is_dir()}
+
+    def create(self, cpus: int, memory_mib: int) -> None:
+        self._make()
+        self._set("pids.max", _MAX_THREADS)
+        if self._unified:
+            self._set("cpu.max", f"{cpus * _PERIOD_US} {_PERIOD_US}")
+            self._set("memory.max", memory_mib * 2**20)
+        else:
+            self._set("cpu.cfs_quota_us", cpus * _PERIOD_US)
+            self._set("memory.limit_in_bytes", memory_mib * 2**20)
+
+    def add(self, pid: int) -> None:
+        for path in self._directories:
+            (path / "cgroup.procs").write_text(str(pid))
+
+    def pids(self) -> set[int]:
+        found: set[int] = set()
+        for path in self._directories:
+            with contextlib.suppress(FileNotFoundError):
+                found.update(map(int, (path / "cgroup.procs").read_text().split()))
+        return found
+
+    def open_pidfd(self, pid: int) -> int:
+        """Return a pidfd that is sure to be a member's, even if `pid` has just been reused."""
+        pidfd = os.pidfd_open(pid)
+        if pid not in self.pids():
+            os.close(pidfd)
+            raise ProcessLookupError(pid)
+        return pidfd
+
+    def cpu_seconds(self) -> float:
+        if self._unified:
+            return int((self._paths["cpu"] / "cpu.stat").read_text().split()[1]) / 1e6
+        return int((self._paths["cpuacct"] / "cpuacct.usage").read_text()) / 1e9
+
+    def destroy(self) -> None:
+        """Kill whatever is inside and remove the group. Safe to repeat."""
+        deadline = time.monotonic() + _KILL_WAIT_S
+        while True:
+            for pid in self.pids():
+                with contextlib.suppress(ProcessLookupError):
+                    pidfd = self.open_pidfd(pid)
+                    try:
+                        signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+                    finally:
+                        os.close(pidfd)
+            if self.remove_if_empty():
+                return
+            if time.monotonic() > deadline:
+                raise HostError(f"processes {sorted(self.pids())} outlived SIGKILL")
+            time.sleep(0.005)
+
+    def remove_if_empty(self) -> bool:
+        for path in self._directories:
+            try:
+                path.rmdir()
+            except OSError as error:
+                if error.errno == errno.EBUSY:
+                    return False
+                if error.errno != errno.ENOENT:
+                    raise
+        return True
+
+    def _make(self) -> None:
+        for path in self._directories:
+            path.mkdir(exist_ok=True)
+
+    def _set(self, name: str, value: object, controller: str | None = None) -> None:
+        (self._paths[controller or name.partition(".")[0]] / name).write_text(str(value))

@@ -1,0 +1,176 @@
+"""What confines one VMM: a directory, a uid, a cgroup and a network namespace."""
+
+import asyncio
+import contextlib
+import io
+import os
+import shutil
+import signal
+import socket
+import stat
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from engine.errors import HostError
+from engine.host.cgroups import Cgroup
+from engine.host.console import Console
+from engine.host.network import NetworkNamespace
+
+# Waits until it is in its cgroup. If the server dies first it exits, so no VMM is ever untracked.
+_GATE = ("/bin/sh", "-c", 'read -r _ && exec "$@" </dev/null', "sh")
+
+
+class Enclosure:
+    """The VMM may do anything to what is inside `jail`. The rest of `directory` is root's."""
+
+    def __init__(self, directory: Path, jail: Path, uid: int, cgroup: Cgroup) -> None:
+        self.directory, self.jail, self.uid, self.cgroup = directory, jail, uid, cgroup
+        self.pid = 0
+        self.exited: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._network: NetworkNamespace | None = None
+        self._console: Console | None = None
+        self._child: subprocess.Popen[bytes] | None = None
+        self._pidfd: int | None = None
+
+    def build(self, cpus: int, memory_mib: int) -> None:
+        """Blocks."""
+        self.jail.mkdir(parents=True, mode=0o700)
+        os.chown(self.jail, self.uid, self.uid)
+        os.mkfifo(self.directory / "console", 0o600)
+        self.cgroup.create(cpus, memory_mib)
+        self._network = NetworkNamespace.create(self.uid)
+
+    async def launch(
+        self, argv: Sequence[str], *, forks: bool = False, pass_fds: Sequence[int] = ()
+    ) -> None:
+        """Start the VMM. With `forks`, the program leaves the VMM running and exits."""
+        self._console = Console(self.directory / "console")
+        child = self._child = await asyncio.to_thread(self._spawn, argv, pass_fds)
+        if not forks:
+            self._watch(child.pid, os.pidfd_open(child.pid))
+        elif await asyncio.to_thread(child.wait) or not self._watch_member():
+            raise HostError(f"{Path(argv[0]).name} did not start the VMM")
+
+    def adopt(self) -> bool:
+        """Take over the VMM that an earlier server left here, if it still runs."""
+        if not self._watch_member():
+            return False
+        self._network = NetworkNamespace.of_process(self.pid)
+        self._console = Console(self.directory / "console")
+        return True
+
+    def tcp_socket(self) -> socket.socket:
+        if self._network is None:
+            raise ConnectionAbortedError("the VM is gone")
+        return self._network.tcp_socket()
+
+    def open_tap(self) -> io.FileIO:
+        assert self._network
+        return self._network.open_tap()
+
+    def connect_unix(self, name: str) -> socket.socket:
+        # Through a descriptor: the path may be too long for a socket, or swapped for a link.
+        fd = os.open(self.jail / name, os.O_PATH | os.O_NOFOLLOW)
+        with contextlib.ExitStack() as stack:
+            sock = stack.enter_context(socket.socket(socket.AF_UNIX))
+            sock.setblocking(False)
+            try:
+                if not stat.S_ISSOCK(os.fstat(fd).st_mode):
+                    raise HostError(f"{name} in the VMM's jail is not a socket")
+                sock.connect(f"/proc/self/fd/{fd}")
+            finally:
+                os.close(fd)
+            stack.pop_all()
+        return sock
+
+    def open_output(self, name: str, sizes: range) -> int:
+        """Open a file that the VMM could have replaced with anything."""
+        fd = os.open(self.jail / name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        status = os.fstat(fd)
+        if not stat.S_ISREG(status.st_mode) or status.st_size not in sizes:
+            os.close(fd)
+            raise HostError(f"{name} in the VMM's jail is not a regular file of the expected size")
+        return fd
+
+    def console_tail(self) -> str:
+        return self._console.tail() if self._console else ""
+
+    def is_stopped(self) -> bool:
+        with contextlib.suppress(OSError):
+            return Path(f"/proc/{self.pid}/stat").read_bytes().rpartition(b") ")[2][:1] == b"T"
+        return False
+
+    def kill(self) -> None:
+        if self._pidfd is not None:
+            with contextlib.suppress(ProcessLookupError):
+                signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+
+    def release(self) -> None:
+        """Close our descriptors, and leave the VMM as it is."""
+        if self._pidfd is not None:
+            asyncio.get_running_loop().remove_reader(self._pidfd)
+            os.close(self._pidfd)
+        for resource in (self._console, self._network):
+            if resource:
+                resource.close()
+        self._pidfd = self._console = self._network = None
+
+    async def destroy(self) -> None:
+        self.release()
+        await asyncio.to_thread(remove_remains, self.directory, self.cgroup)
+        if self._child:
+            await asyncio.to_thread(self._child.wait)
+
+    def _spawn(self, argv: Sequence[str], pass_fds: Sequence[int]) -> subprocess.Popen[bytes]:
+        assert self._network
+        # Also open for reading, so that writes neither block nor fail while no server listens.
+        console = os.open(self.directory / "console", os.O_RDWR | os.O_NONBLOCK)
+        try:
+            with self._network.entered():
+                child = subprocess.Popen(
+                    [*_GATE, *argv],
+                    stdin=subprocess.PIPE,
+                    stdout=console,
+                    stderr=console,
+                    cwd=self.jail,
+                    env={},
+                    pass_fds=pass_fds,
+                    start_new_session=True,
+                )
+        finally:
+            os.close(console)
+        assert child.stdin
+        try:
+            with child.stdin:
+                self.cgroup.add(child.pid)
+                child.stdin.write(b"\n")
+        except OSError:
+            child.wait()
+            raise
+        return child
+
+    def _watch_member(self) -> bool:
+        members = self.cgroup.pids()
+        if len(members) == 1:
+            with contextlib.suppress(ProcessLookupError):
+                pid = members.pop()
+                self._watch(pid, self.cgroup.open_pidfd(pid))
+        return self._pidfd is not None
+
+    def _watch(self, pid: int, pidfd: int) -> None:
+        loop = asyncio.get_running_loop()
+
+        def on_exit() -> None:
+            loop.remove_reader(pidfd)
+            self.exited.set_result(None)
+
+        self.pid, self._pidfd = pid, pidfd
+        loop.add_reader(pidfd, on_exit)
+
+
+def remove_remains(directory: Path, cgroup: Cgroup) -> None:
+    """Blocks. Safe to repeat, however little of the enclosure was made."""
+    cgroup.destroy()
+    with contextlib.suppress(FileNotFoundError):
+        shutil.rmtree(directory)

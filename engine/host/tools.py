@@ -1,0 +1,44 @@
+"""Running the host's own programs."""
+
+import shutil
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from engine.errors import HostError
+
+# Program to Debian package.
+PACKAGES = {
+    "mmdebstrap": "mmdebstrap",
+    "mkfs.ext4": "e2fsprogs",
+    "mkfs.xfs": "xfsprogs",
+    "zstd": "zstd",
+    "losetup": "mount",
+    "mount": "mount",
+    "setpriv": "util-linux",
+    "unshare": "util-linux",
+}
+
+
+def locate(program: str, package: str | None = None) -> str:
+    path = shutil.which(program) or shutil.which(program, path="/usr/sbin:/sbin")
+    if path is None:
+        package = package or PACKAGES.get(program, program)
+        raise HostError(f"{program} is not installed; run: sudo apt-get install {package}")
+    return path
+
+
+def run(argv: Sequence[str | Path], *, stdin: bytes = b"", cwd: Path | None = None) -> bytes:
+    """Return a program's output, or raise with the end of its complaints."""
+    program = locate(str(argv[0]))
+    result = subprocess.run([program, *argv[1:]], input=stdin, cwd=cwd, capture_output=True)
+    if result.returncode:
+        complaint = (result.stderr or result.stdout).decode(errors="replace").strip()[-2000:]
+        raise HostError(f"{argv[0]} failed with status {result.returncode}: {complaint}")
+    return result.stdout
+
+
+def run_contained(argv: Sequence[str | Path]) -> bytes:
+    """Like `run`, but no mount or child of the program outlives this process, however it ends."""
+    containment = ["setpriv", "--pdeathsig", "KILL", "unshare", "--mount", "--pid", "--kill-child"]
+    return run([*containment, locate(str(argv[0])), *argv[1:]])

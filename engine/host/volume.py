@@ -1,0 +1,84 @@
+"""The filesystem under the store, which should be able to clone files."""
+
+import fcntl
+import logging
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+from engine.errors import HostError
+from engine.host import tools
+
+FICLONE = 0x40049409
+_log = logging.getLogger(__name__)
+
+
+class Volume:
+    """The data directory's own filesystem if it reflinks, else an XFS image inside it."""
+
+    def __init__(self, data_dir: Path, size_mib: int | None) -> None:
+        self.root = data_dir / "store"
+        self._image = data_dir / "store.img"
+        self._size_mib = size_mib
+
+    def attach(self) -> None:
+        self.root.mkdir(mode=0o700, exist_ok=True)
+        if self._image.exists():
+            if not self.root.is_mount():  # It stays mounted while VMs outlive a server.
+                self._mount()
+            return
+        if any(self.root.iterdir()) or (self._size_mib is None and _can_reflink(self.root)):
+            return
+        try:
+            self._make_image()
+            self._mount()
+        except HostError as error:
+            self._image.unlink(missing_ok=True)
+            _log.warning("No copy-on-write store, so every sandbox copies its disk: %s", error)
+
+    def detach(self) -> None:
+        if self._image.exists():
+            tools.run(["umount", self.root])
+
+    def free_bytes(self) -> int:
+        # A sparse image is also limited by the filesystem that holds it.
+        holder = self.root.parent if self._image.exists() else self.root
+        return min(shutil.disk_usage(self.root).free, shutil.disk_usage(holder).free)
+
+    def _make_image(self) -> None:
+        # Smaller than the room for it: XFS survives filling up, but not a failing device.
+        size_mib = self._size_mib or shutil.disk_usage(self.root).free * 9 // 10 // 2**20
+        draft = self._image.with_suffix(".new")
+        with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            file.truncate(size_mib * 2**20)
+        try:
+            options = ["-m", "reflink=1", "-s", "size=4096", "-l", "size=64m"]
+            tools.run(["mkfs.xfs", "-q", *options, draft])
+            draft.rename(self._image)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def _mount(self) -> None:
+        # nouuid lets a restored backup be mounted beside its original.
+        options = "loop,discard,noatime,nosuid,nouuid"
+        tools.run(["mount", "-t", "xfs", "-o", options, self._image, self.root])
+        self.root.chmod(0o700)
+        number = self.root.stat().st_dev
+        device = Path(f"/sys/dev/block/{os.major(number)}:{os.minor(number)}").resolve().name
+        try:
+            tools.run(["losetup", "--direct-io=on", f"/dev/{device}"])
+        except HostError as error:
+            _log.warning("The store's pages will be cached twice: %s", error)
+
+
+def _can_reflink(directory: Path) -> bool:
+    with (
+        tempfile.TemporaryFile(dir=directory) as source,
+        tempfile.TemporaryFile(dir=directory) as to,
+    ):
+        try:
+            fcntl.ioctl(to, FICLONE, source.fileno())
+        except OSError:
+            return False
+        return True

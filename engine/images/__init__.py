@@ -1,0 +1,1 @@
+"""Guest kernels and disks, built from Debian packages."""

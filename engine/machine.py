@@ -1,0 +1,142 @@
+"""One VM, from the directory that records the intent to make it until nothing of it is left."""
+
+import asyncio
+import contextlib
+import errno
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+
+from engine.errors import EngineError, GuestUnavailable
+from engine.failpoints import failpoint
+from engine.guest.client import Guest
+from engine.host.cgroups import Cgroup
+from engine.host.enclosure import Enclosure
+from engine.records import Shape
+from engine.store import files
+from engine.store.manifest import DISK, INITRAMFS, KERNEL, MEMORY, RUNTIME, Checkpoint, Platform
+from engine.store.seals import Seal, SealedFile
+from engine.vmm.selection import DRIVERS
+
+_DESCRIPTION = "machine.json"
+
+
+class Description(msgspec.Struct, frozen=True):
+    """What a later server needs to adopt the VM. Add fields with defaults only."""
+
+    uid: int
+    shape: Shape
+    platform: Platform
+    disk_bytes: int
+    parts: dict[str, Seal]
+
+
+class Machine:
+    def __init__(self, directory: Path, cgroup: Cgroup, description: Description) -> None:
+        self.id, self.description = directory.name, description
+        self._driver = DRIVERS[description.platform.vmm]
+        self.enclosure = Enclosure(directory, self._driver.jail(directory), description.uid, cgroup)
+        self.guest = Guest(self.enclosure.tcp_socket)
+        # The checkpoint that the next one will share most of its blocks with.
+        self.parent: Checkpoint | None = None
+        # Holds the memory as of the last save. Trusted only while `_base_is_current`.
+        self._base = directory / "base-memory"
+        self._base_is_current = False
+
+    @classmethod
+    def adopt(cls, directory: Path, cgroup: Cgroup) -> "Machine | None":
+        try:
+            description = msgspec.json.decode(
+                (directory / _DESCRIPTION).read_bytes(), type=Description
+            )
+        except (FileNotFoundError, msgspec.MsgspecError):
+            return None
+        machine = cls(directory, cgroup, description)
+        return machine if machine.enclosure.adopt() else None
+
+    @property
+    def parts(self) -> dict[str, SealedFile]:
+        directory = self.enclosure.directory / "parts"
+        return {
+            name: SealedFile(directory / name, seal)
+            for name, seal in self.description.parts.items()
+        }
+
+    async def start(
+        self, source: Checkpoint, parts: Mapping[str, SealedFile], *, cold: bool
+    ) -> None:
+        shape = self.description.shape
+        self.enclosure.directory.mkdir(mode=0o700)
+        await failpoint("start.recorded")
+        # One CPU more for the VMM's own threads.
+        limits = shape.vcpus + 1, shape.memory_mib + self._driver.overhead_mib
+        await asyncio.to_thread(self.enclosure.build, *limits)
+        await failpoint("start.enclosed")
+        await asyncio.to_thread(self._furnish, source, parts, cold)
+        await failpoint("start.furnished")
+        if cold:
+            await self._driver.boot(self.enclosure, shape)
+        else:
+            await self._driver.restore(self.enclosure, source)
+        self.parent, self._base_is_current = source, True
+        await failpoint("start.launched")
+
+    async def freeze(self) -> None:
+        await self._driver.freeze(self.enclosure)
+
+    async def thaw(self) -> None:
+        await self._driver.thaw(self.enclosure)
+
+    async def capture(self, draft: Path, *, memory: bool) -> None:
+        """Copy the frozen VM into `draft`."""
+        if memory:
+            base = self._base if self._base_is_current else None
+            # A save makes the VMM forget what is dirty, so from here only a new base will do.
+            self._base_is_current = False
+            await self._driver.save(self.enclosure, self.description.shape, base, draft)
+            await failpoint("checkpoint.memory")
+        await asyncio.to_thread(self._copy_disk, draft)
+        await failpoint("checkpoint.disk")
+
+    async def rebase(self, checkpoint: Checkpoint) -> None:
+        """Make the next checkpoint build on one that was just taken."""
+
+        def relink() -> None:
+            self._base.unlink(missing_ok=True)
+            files.link(checkpoint.file(MEMORY).path, self._base)
+
+        self.parent = checkpoint
+        if checkpoint.has_memory:
+            with contextlib.suppress(OSError):  # The next save is then a full one.
+                await asyncio.to_thread(relink)
+                self._base_is_current = True
+
+    async def destroy(self, reason: EngineError | None = None) -> None:
+        self.guest.close(reason or GuestUnavailable("the sandbox's VM has ended"))
+        await self.enclosure.destroy()
+
+    def _furnish(self, source: Checkpoint, parts: Mapping[str, SealedFile], cold: bool) -> None:
+        directory, jail = self.enclosure.directory, self.enclosure.jail
+        (directory / _DESCRIPTION).write_bytes(msgspec.json.encode(self.description))
+        (directory / "parts").mkdir()
+        for name, part in parts.items():
+            files.link(part.path, directory / "parts" / name)
+        for name in (KERNEL, INITRAMFS, RUNTIME):
+            files.link(parts[name].path, jail / name)
+        files.clone(source.file(DISK).path, jail / DISK, self.description.uid)
+        if cold:
+            files.make_empty(self._base, self.description.shape.memory_mib * 2**20)
+        else:
+            files.link(source.file(MEMORY).path, self._base)
+
+    def _copy_disk(self, draft: Path) -> None:
+        size = self.description.disk_bytes
+        with open(self.enclosure.open_output(DISK, range(size, size + 1)), "rb") as disk:
+            files.clone(disk.fileno(), draft / DISK)
+
+
+def is_out_of_space(error: BaseException) -> bool:
+    """VMMs report it only in words."""
+    full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return full or "No space left on device" in str(error)

@@ -1,0 +1,134 @@
+"""What the engine remembers. Stored as JSON: add fields with defaults, and never rename one."""
+
+import enum
+import secrets
+import string
+
+import msgspec
+
+from engine.errors import InvalidRequest
+
+MAX_VCPUS = 32
+MIN_MEMORY_MIB = 128
+
+
+def new_id(prefix: str = "") -> str:
+    """Ids go into host names and paths, so they hold only lower-case letters and digits."""
+    return prefix + "".join(
+        secrets.choice(string.ascii_lowercase + string.digits) for _ in range(20)
+    )
+
+
+class Shape(msgspec.Struct, frozen=True):
+    vcpus: int
+    memory_mib: int
+
+    def __str__(self) -> str:
+        return f"{self.vcpus} vCPUs and {self.memory_mib} MiB"
+
+    def resized(self, vcpus: int | None, memory_mib: int | None) -> "Shape":
+        vcpus = self.vcpus if vcpus is None else vcpus
+        memory_mib = self.memory_mib if memory_mib is None else memory_mib
+        if not 1 <= vcpus <= MAX_VCPUS or (vcpus > 1 and vcpus % 2):
+            raise InvalidRequest(f"the CPU count must be 1 or an even number up to {MAX_VCPUS}")
+        if memory_mib < MIN_MEMORY_MIB or memory_mib % 2:
+            raise InvalidRequest(f"memory must be an even number of MiB, at least {MIN_MEMORY_MIB}")
+        return Shape(vcpus, memory_mib)
+
+
+class State(enum.StrEnum):
+    RUNNING = "running"
+    PAUSED = "paused"
+    SUSPENDED = "suspended"  # Saved as the server stopped, to run again when it starts.
+
+
+class OnTimeout(enum.StrEnum):
+    KILL = "kill"
+    PAUSE = "pause"
+    PAUSE_DISK = "pause_disk"
+
+
+class Ingress(msgspec.Struct, frozen=True):
+    public: bool = True
+    expose_loopback: bool = True
+    host_mask: str | None = None
+    tls_ports: tuple[int, ...] = ()
+
+
+class Egress(msgspec.Struct, frozen=True):
+    allow_internet: bool | None = None
+
+
+class Environment(msgspec.Struct, frozen=True):
+    """What commands get unless they ask otherwise."""
+
+    user: str = "root"
+    workdir: str = ""
+    variables: dict[str, str] = {}
+
+
+class Options(msgspec.Struct, frozen=True):
+    """The creator's choices, which forks inherit."""
+
+    timeout_s: float
+    variables: dict[str, str] = {}
+    metadata: dict[str, str] = {}
+    on_timeout: OnTimeout = OnTimeout.KILL
+    auto_resume: bool = False
+    paused_retention_s: int | None = None
+    ingress: Ingress = Ingress()
+    egress: Egress = Egress()
+
+
+class SandboxRecord(msgspec.Struct, frozen=True, kw_only=True):
+    id: str
+    owner: str
+    template_id: str
+    template_name: str | None
+    options: Options
+    environment: Environment
+    shape: Shape
+    disk_mib: int
+    state: State
+    # What it resumes from; while it runs, what its next checkpoint is compared with.
+    checkpoint_id: str
+    machine_id: str | None = None
+    started_at: float
+    # Running or suspended: when it times out. Paused: when it is deleted, if ever.
+    deadline: float | None
+    paused_at: float | None = None
+    has_memory: bool = True
+    unresponsive_at_pause: bool = False
+
+
+class Build(msgspec.Struct, frozen=True, kw_only=True):
+    """What one tag of a template starts from."""
+
+    checkpoint_id: str
+    shape: Shape
+    has_memory: bool
+    environment: Environment
+    created_at: float
+    source_sandbox: str | None = None
+    # Built-in templates only: the disk's recipe, what to run before saving memory, and the memory
+    # checkpoints made so far, oldest first, by shape and platform.
+    recipe_key: str | None = None
+    warm_up: str = ""
+    booted: dict[str, str] = {}
+
+
+class Template(msgspec.Struct, frozen=True, kw_only=True):
+    """A built-in template has no owner. Any other is a user's snapshot."""
+
+    id: str
+    owner: str
+    name: str | None
+    builds: dict[str, Build]
+
+
+class Loss(msgspec.Struct, frozen=True):
+    """Why a sandbox ended without being asked to."""
+
+    id: str
+    owner: str
+    reason: str

@@ -1,0 +1,98 @@
+"""Carrying sandboxes across a stop, or a crash, of the server."""
+
+import asyncio
+import contextlib
+import logging
+import time
+
+from engine.errors import EngineError
+from engine.failpoints import failpoint
+from engine.fleet import Fleet
+from engine.guest import rituals
+from engine.machine import Machine
+from engine.records import State
+from engine.sandbox import Sandbox
+from engine.tasks import Tasks
+from engine.transitions import Transitions
+
+_GREETING_TIMEOUT_S = 20
+_log = logging.getLogger(__name__)
+
+
+async def recover(transitions: Transitions, fleet: Fleet, tasks: Tasks) -> None:
+    """Make what is on the host agree with the records.
+
+    What takes a guest's time goes on in the background, and requests for that sandbox wait for it.
+    """
+    sandboxes = list(transitions.sandboxes.values())
+    adopted: dict[str, Machine] = {}
+    for sandbox in sandboxes:
+        machine_id = sandbox.record.machine_id
+        if machine_id and (machine := fleet.adopt(machine_id)):
+            adopted[sandbox.id] = machine
+        elif machine_id:
+            await transitions.lose(sandbox, "its VM ended while the server was down")
+    await failpoint("recovery.adopted")
+    await fleet.remove_strays()  # First, so that no disk ever has two VMMs.
+    for sandbox in sandboxes:
+        if sandbox.gone:
+            continue
+        deadline = sandbox.record.deadline
+        transitions.schedule(sandbox, float("inf") if deadline is None else deadline - time.time())
+        if not sandbox.paused:
+            await sandbox.lock.acquire()
+            tasks.spawn(_revive(transitions, sandbox, adopted.get(sandbox.id)))
+
+
+async def suspend_all(transitions: Transitions) -> bool:
+    """Save every running sandbox, and say whether all were. The rest run on, to be adopted."""
+
+    async def suspend(sandbox: Sandbox) -> bool:
+        async with sandbox.lock:
+            try:
+                if sandbox.machine:
+                    await transitions.pause(
+                        sandbox, memory=True, strict=False, state=State.SUSPENDED
+                    )
+            except EngineError as error:
+                _log.error(
+                    "Sandbox %s is left running, as it cannot be saved: %s", sandbox.id, error
+                )
+                return False
+            return True
+
+    running = [sandbox for sandbox in transitions.sandboxes.values() if sandbox.machine]
+    if running:
+        _log.info("Saving %d running sandboxes", len(running))
+    return all(await asyncio.gather(*map(suspend, running)))
+
+
+async def _revive(transitions: Transitions, sandbox: Sandbox, machine: Machine | None) -> None:
+    try:
+        if machine:
+            await _take_over(transitions, sandbox, machine)
+        elif sandbox.remaining_s <= 0:
+            await transitions.expire(sandbox)
+        else:
+            await transitions.resume(sandbox, sandbox.record, boot=False, timeout_s=None)
+    except EngineError as error:
+        _log.error("Sandbox %s cannot run again, and stays paused: %s", sandbox.id, error)
+        sandbox.log(f"Sandbox could not run again after a restart: {error}", "error")
+        await transitions.stay_paused(sandbox)
+    finally:
+        sandbox.lock.release()
+
+
+async def _take_over(transitions: Transitions, sandbox: Sandbox, machine: Machine) -> None:
+    try:
+        await machine.thaw()
+    except EngineError:
+        machine.enclosure.kill()
+    with contextlib.suppress(EngineError):  # A guest that does not answer is still adopted.
+        identity = transitions.identity(sandbox.record)
+        await rituals.introduce(
+            machine.guest, identity, _GREETING_TIMEOUT_S, machine.enclosure.exited.done
+        )
+    await transitions.inherit_parent(sandbox, machine)
+    transitions.attach(sandbox, machine)
+    sandbox.log("Sandbox adopted after a restart")

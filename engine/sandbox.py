@@ -1,0 +1,63 @@
+"""A sandbox as the running server knows it."""
+
+import asyncio
+import collections
+import time
+from typing import NamedTuple
+
+from engine.machine import Machine
+from engine.records import SandboxRecord, State
+
+_MAX_LOG_ENTRIES = 500
+_MAX_LOG_CHARS = 500
+MAX_SAMPLES = 720
+
+
+class LogEntry(NamedTuple):
+    time: float
+    level: str
+    message: str
+
+
+class Sample(NamedTuple):
+    time: float
+    vcpus: int
+    cpu_percent: float
+    memory_total: int
+    memory_used: int
+    memory_cached: int
+    disk_total: int
+    disk_used: int
+
+
+class Sandbox:
+    """Callers read `record`, `logs` and `samples`. The rest is the engine's."""
+
+    def __init__(self, record: SandboxRecord) -> None:
+        self.record = record
+        self.logs: collections.deque[LogEntry] = collections.deque(maxlen=_MAX_LOG_ENTRIES)
+        self.samples: collections.deque[Sample] = collections.deque(maxlen=MAX_SAMPLES)
+        self.machine: Machine | None = None
+        # Held through every change, which gives each sandbox one serial history.
+        self.lock = asyncio.Lock()
+        # False while a change is under way that requests should wait for.
+        self.serving = False
+        self.gone = False
+        # The deadline on the monotonic clock, so that setting the host's clock does not move it.
+        self.due: float | None = None
+        self.timer: asyncio.TimerHandle | None = None
+
+    @property
+    def id(self) -> str:
+        return self.record.id
+
+    @property
+    def paused(self) -> bool:
+        return self.record.state is State.PAUSED
+
+    @property
+    def remaining_s(self) -> float:
+        return float("inf") if self.due is None else self.due - time.monotonic()
+
+    def log(self, message: str, level: str = "info") -> None:
+        self.logs.append(LogEntry(time.time(), level, message[:_MAX_LOG_CHARS]))

@@ -1,0 +1,165 @@
+"""The directory of immutable checkpoints."""
+
+import asyncio
+import collections
+import contextlib
+import hmac
+import logging
+import secrets
+import shutil
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+
+import msgspec
+
+from engine.errors import CheckpointUnusable, StoreFull
+from engine.failpoints import failpoint
+from engine.host.volume import Volume
+from engine.records import Shape
+from engine.store import files
+from engine.store.manifest import DISK, FORMAT_VERSION, Checkpoint, Manifest, Platform
+from engine.store.seals import Seal, SealedFile, check_file, seal_file
+
+_MANIFEST = "manifest.json"
+_FLOOR_MIB = 128  # Left for running guests' writes.
+_log = logging.getLogger(__name__)
+
+
+class _Envelope(msgspec.Struct):
+    format: int
+    signature: str = ""
+    manifest: msgspec.Raw = msgspec.Raw(b"null")
+
+
+class CheckpointStore:
+    def __init__(self, volume: Volume, key: bytes) -> None:
+        self._volume, self._key = volume, key
+        self._root = volume.root / "checkpoints"
+        self._root.mkdir(mode=0o700, exist_ok=True)
+        self._pins: collections.Counter[str] = collections.Counter()
+        self._reserved_mib = 0
+
+    def ids(self) -> set[str]:
+        return {each.name for each in self._root.iterdir()}
+
+    @contextlib.contextmanager
+    def pinned(self, checkpoint_id: str) -> Iterator[None]:
+        """Keep a checkpoint from collection while no record may be naming it."""
+        self._pins[checkpoint_id] += 1
+        try:
+            yield
+        finally:
+            self._pins[checkpoint_id] -= 1
+            if not self._pins[checkpoint_id]:
+                del self._pins[checkpoint_id]
+
+    @contextlib.contextmanager
+    def reserved(self, mib: int) -> Iterator[None]:
+        free_mib = self._volume.free_bytes() // 2**20 - self._reserved_mib
+        if free_mib < mib + _FLOOR_MIB:
+            raise StoreFull(
+                f"the server's disk is full: this needs {mib + _FLOOR_MIB} MiB free and "
+                f"{max(0, free_mib)} MiB is; delete paused sandboxes or snapshots"
+            )
+        self._reserved_mib += mib
+        try:
+            yield
+        finally:
+            self._reserved_mib -= mib
+
+    @contextlib.contextmanager
+    def draft(self) -> Iterator[Path]:
+        """Yield a new checkpoint's directory. It is garbage unless a record names it by the end."""
+        directory = self._root / secrets.token_hex(10)
+        with self.pinned(directory.name):
+            directory.mkdir(mode=0o700)
+            yield directory
+
+    async def finish(
+        self,
+        draft: Path,
+        *,
+        owner: str,
+        shape: Shape,
+        platform: Platform | None = None,
+        parent: Checkpoint | None = None,
+        parts: Mapping[str, SealedFile] | None = None,
+    ) -> Checkpoint:
+        """Seal the files in `draft`, and make the whole durable."""
+
+        def seal_all() -> dict[str, Seal]:
+            seals = {}
+            for path in list(draft.iterdir()):
+                inherits = parent and path.name in parent.manifest.files
+                seals[path.name] = seal_file(
+                    path, parent.file(path.name) if parent and inherits else None
+                )
+            for name, part in (parts or {}).items():
+                files.link(part.path, draft / name)
+                seals[name] = part.seal
+            return seals
+
+        seals = await asyncio.to_thread(seal_all)
+        await failpoint("checkpoint.sealed")
+        parent_id = parent.id if parent else None
+        manifest = Manifest(FORMAT_VERSION, draft.name, owner, parent_id, shape, platform, seals)
+        await asyncio.to_thread(self._write_manifest, manifest)
+        await failpoint("checkpoint.published")
+        return Checkpoint(draft, manifest)
+
+    async def load(self, checkpoint_id: str, owner: str, *, disk_only: bool = False) -> Checkpoint:
+        """Return a checkpoint whose files, or whose disk at least, are as they were sealed."""
+        try:
+            return await asyncio.to_thread(self._load, checkpoint_id, owner, disk_only)
+        except ValueError as error:
+            raise CheckpointUnusable(
+                f"checkpoint {checkpoint_id} cannot be used: {error}"
+            ) from None
+
+    async def collect(self, referenced: Collection[str]) -> None:
+        garbage = self.ids().difference(referenced, self._pins)
+        for checkpoint_id in garbage:
+            await asyncio.to_thread(shutil.rmtree, self._root / checkpoint_id, ignore_errors=True)
+
+    def _sign(self, body: bytes) -> str:
+        return hmac.new(self._key, body, "sha256").hexdigest()
+
+    def _write_manifest(self, manifest: Manifest) -> None:
+        body = msgspec.json.encode(manifest)
+        envelope = _Envelope(FORMAT_VERSION, self._sign(body), msgspec.Raw(body))
+        files.write_durably(self._root / manifest.id / _MANIFEST, msgspec.json.encode(envelope))
+        files.sync(self._root)
+
+    def _load(self, checkpoint_id: str, owner: str, disk_only: bool) -> Checkpoint:
+        directory = self._root / checkpoint_id
+        manifest = self._read_manifest(directory / _MANIFEST)
+        if manifest.id != checkpoint_id or manifest.owner not in (owner, ""):
+            raise ValueError("its manifest belongs to another checkpoint or owner")
+        seals = dict(manifest.files)
+        for name in [DISK] if disk_only else manifest.files:
+            try:
+                seals[name] = check_file(directory / name, seals[name])
+            except ValueError as error:
+                advice = "" if name == DISK else "; its disk can still be booted"
+                raise ValueError(f"its {name} file {error}{advice}") from None
+        if seals != manifest.files:  # Copied, as from a backup: save reading it all next time.
+            manifest = msgspec.structs.replace(manifest, files=seals)
+            try:
+                self._write_manifest(manifest)
+            except OSError as error:
+                _log.warning("Cannot update the manifest of %s: %s", checkpoint_id, error)
+        return Checkpoint(directory, manifest)
+
+    def _read_manifest(self, path: Path) -> Manifest:
+        try:
+            envelope = msgspec.json.decode(path.read_bytes(), type=_Envelope)
+        except FileNotFoundError:
+            raise ValueError("its manifest is missing") from None
+        except (msgspec.MsgspecError, ValueError, RecursionError):
+            raise ValueError("its manifest is damaged") from None
+        if envelope.format != FORMAT_VERSION:
+            raise ValueError(f"it has format {envelope.format}; this server reads {FORMAT_VERSION}")
+        body = bytes(envelope.manifest)
+        if not hmac.compare_digest(envelope.signature.encode(), self._sign(body).encode()):
+            raise ValueError("its manifest was altered, or signed with another store.key")
+        return msgspec.json.decode(body, type=Manifest)

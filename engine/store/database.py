@@ -1,0 +1,95 @@
+"""A SQLite file with numbered migrations, whose commits are on disk when they return."""
+
+import asyncio
+import contextlib
+import os
+import sqlite3
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import aiosqlite
+
+from engine.errors import HostError, StoreFull
+
+Statement = tuple[str, Sequence[object]]
+_BALLAST_BYTES = 8 * 1024 * 1024
+
+
+class Database:
+    def __init__(self, path: Path, connection: aiosqlite.Connection) -> None:
+        self._path, self._connection = path, connection
+        self._lock = asyncio.Lock()
+        # Given up when the disk is full, so that the deletions which free it can be recorded.
+        self._ballast = path.with_suffix(".ballast")
+
+    @classmethod
+    async def open(cls, path: Path, migrations: Sequence[str]) -> "Database":
+        """`migrations` only ever grows: the file records how many it has had."""
+        path.touch(mode=0o600)
+        database = cls(path, await aiosqlite.connect(path, isolation_level=None, timeout=2))
+        try:
+            with database._explained():
+                await database._prepare(migrations)
+        except BaseException:
+            await database.close()
+            raise
+        return database
+
+    async def close(self) -> None:
+        await self._connection.close()
+
+    async def read(self, sql: str, *parameters: object) -> list[Any]:
+        async with self._lock:
+            with self._explained():
+                return list(await self._connection.execute_fetchall(sql, parameters))
+
+    async def write(self, *statements: Statement) -> None:
+        """Run the statements as one transaction."""
+        async with self._lock:
+            try:
+                await self._transact(statements)
+            except StoreFull:
+                self._ballast.unlink(missing_ok=True)
+                await self._transact(statements)
+
+    async def _transact(self, statements: Sequence[Statement]) -> None:
+        if len(statements) > 1:
+            statements = [("BEGIN IMMEDIATE", ()), *statements, ("COMMIT", ())]
+        with self._explained():
+            try:
+                for sql, parameters in statements:
+                    await self._connection.execute_fetchall(sql, parameters)
+            finally:
+                if self._connection.in_transaction:
+                    await self._connection.rollback()
+
+    async def _prepare(self, migrations: Sequence[str]) -> None:
+        await self._connection.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL")
+        verdict = (await self.read("PRAGMA quick_check(1)"))[0][0]
+        if verdict != "ok":
+            raise sqlite3.DatabaseError(verdict)
+        applied = (await self.read("PRAGMA user_version"))[0][0]
+        if applied > len(migrations):
+            raise HostError(
+                f"{self._path} has schema {applied} and this server reads up to "
+                f"{len(migrations)}; upgrade the server"
+            )
+        for number, script in enumerate(migrations[applied:], applied + 1):
+            await self._connection.executescript(
+                f"BEGIN IMMEDIATE; {script}; PRAGMA user_version={number}; COMMIT"
+            )
+        await self._connection.executescript("BEGIN IMMEDIATE; COMMIT")  # Is it locked?
+        with contextlib.suppress(OSError), self._ballast.open("ab") as ballast:
+            os.posix_fallocate(ballast.fileno(), 0, _BALLAST_BYTES)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
+                raise StoreFull(
+                    f"the server's disk is full: cannot write {self._path.name}"
+                ) from error
+            raise HostError(f"cannot use the database {self._path.name}: {error}") from error

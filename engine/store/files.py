@@ -1,0 +1,106 @@
+"""Cloning, linking and syncing large sparse files. Everything here blocks."""
+
+import errno
+import fcntl
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from engine.host.volume import FICLONE
+
+_CANNOT_CLONE = (errno.EOPNOTSUPP, errno.EXDEV, errno.EINVAL, errno.ENOTTY)
+_COPY_BYTES = 1024 * 1024
+
+
+def clone(source: Path | int, destination: Path, owner: int = 0) -> None:
+    """Make a new file with the content of a path or descriptor, sharing blocks where possible."""
+    with (
+        open(source, "rb", closefd=isinstance(source, Path)) as reader,
+        open(destination, "xb", opener=private) as writer,
+    ):
+        try:
+            fcntl.ioctl(writer, FICLONE, reader.fileno())
+        except OSError as error:
+            if error.errno not in _CANNOT_CLONE:
+                raise
+            _copy_sparsely(reader.fileno(), writer.fileno())
+        os.fchown(writer.fileno(), owner, owner)
+
+
+def make_empty(path: Path, size: int, owner: int = 0) -> None:
+    with open(path, "xb", opener=private) as file:
+        file.truncate(size)
+        os.fchown(file.fileno(), owner, owner)
+
+
+def link(source: Path, destination: Path) -> None:
+    """Share a file that nobody writes, and its page cache with it."""
+    try:
+        os.link(source, destination)
+    except OSError as error:
+        if error.errno != errno.EMLINK:
+            raise
+        clone(source, destination)
+        destination.chmod(source.stat().st_mode)
+
+
+def write_durably(path: Path, content: bytes, mode: int = 0o600, owner: int = -1) -> None:
+    """Replace a small file; a crash leaves the old content or the new."""
+    draft = path.with_name(path.name + ".new")
+    draft.unlink(missing_ok=True)
+    with open(draft, "xb", opener=private) as file:
+        file.write(content)
+        file.flush()
+        os.fchown(file.fileno(), owner, -1)
+        os.fchmod(file.fileno(), mode)
+        os.fsync(file.fileno())
+    draft.rename(path)
+    sync(path.parent)
+
+
+def read_or_make_key(path: Path) -> bytes:
+    if not path.exists():
+        write_durably(path, os.urandom(32))
+    return path.read_bytes()
+
+
+def sync(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+def write_at(fd: int, data: bytes | bytearray, offset: int) -> None:
+    written = 0
+    while written < len(data):  # A write that fills the disk is short; the next one says why.
+        written += os.pwrite(fd, memoryview(data)[written:], offset + written)
+
+
+def data_ranges(fd: int) -> Iterator[tuple[int, int]]:
+    """Yield the start and end of everything that is not a hole."""
+    end = 0
+    while True:
+        try:
+            start = os.lseek(fd, end, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno == errno.ENXIO:
+                return
+            raise
+        end = os.lseek(fd, start, os.SEEK_HOLE)
+        yield start, end
+
+
+def _copy_sparsely(source: int, destination: int) -> None:
+    os.ftruncate(destination, os.fstat(source).st_size)
+    zeros = bytes(_COPY_BYTES)
+    for start, end in data_ranges(source):
+        for offset in range(start, end, _COPY_BYTES):
+            data = os.pread(source, min(_COPY_BYTES, end - offset), offset)
+            if data != zeros:
+                write_at(destination, data, offset)

@@ -1,0 +1,55 @@
+"""What a checkpoint says about itself."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from engine.records import Shape
+from engine.store.seals import Seal, SealedFile
+
+FORMAT_VERSION = 1
+DISK, MEMORY, STATE = "disk", "memory", "state"
+KERNEL, INITRAMFS, RUNTIME = "kernel", "initramfs", "runtime"
+
+
+class Platform(msgspec.Struct, frozen=True):
+    """What saved memory depends on, besides the parts."""
+
+    vmm: str
+    vmm_version: tuple[int, ...]
+    architecture: str
+    cpu: str
+    host_kernel: str
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    format: int
+    id: str
+    owner: str
+    parent: str | None
+    shape: Shape
+    platform: Platform | None
+    files: dict[str, Seal]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    directory: Path
+    manifest: Manifest
+
+    @property
+    def id(self) -> str:
+        return self.manifest.id
+
+    @property
+    def has_memory(self) -> bool:
+        return MEMORY in self.manifest.files
+
+    def file(self, name: str) -> SealedFile:
+        return SealedFile(self.directory / name, self.manifest.files[name])
+
+    def parts(self) -> dict[str, SealedFile]:
+        """The kernel, runtime drive and VMM programs that its memory was running on."""
+        names = self.manifest.files.keys() - {DISK, MEMORY, STATE}
+        return {name: self.file(name) for name in names}

@@ -1,0 +1,285 @@
+"""The changes of state that a sandbox goes through. Callers hold its lock.
+
+Each is ordered so that a crash at any point leaves the old state or the new: what the new record
+needs is made first, the record is committed, and what only the old one needed goes last.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+
+from msgspec.structs import replace
+
+from engine.errors import (
+    EngineError,
+    GuestPaused,
+    GuestUnavailable,
+    GuestUnresponsive,
+    InvalidRequest,
+)
+from engine.failpoints import failpoint
+from engine.fleet import Fleet, explained
+from engine.guest import rituals
+from engine.machine import Machine
+from engine.records import Loss, OnTimeout, SandboxRecord, Shape, State
+from engine.sandbox import Sandbox
+from engine.store.checkpoints import CheckpointStore
+from engine.store.manifest import Checkpoint
+from engine.store.tables import Tables
+from engine.tasks import Tasks
+from envd import wire
+
+VariablesOf = Callable[[SandboxRecord], Mapping[str, str]]
+_MAX_LOSSES = 1000
+_RETRY_EXPIRY_S = 10
+_LONGEST_TIMER_S = 3600
+_log = logging.getLogger(__name__)
+
+
+class Transitions:
+    def __init__(
+        self,
+        tables: Tables,
+        store: CheckpointStore,
+        fleet: Fleet,
+        tasks: Tasks,
+        variables_of: VariablesOf,
+        collect_garbage: Callable[[], None],
+    ) -> None:
+        self._tables, self._store, self._fleet, self._tasks = tables, store, fleet, tasks
+        self._variables_of, self._collect_garbage = variables_of, collect_garbage
+        self._expiring = asyncio.Semaphore(8)
+        self.sandboxes = {key: Sandbox(record) for key, record in tables.sandboxes.rows.items()}
+
+    def identity(self, record: SandboxRecord) -> wire.Identity:
+        environment = record.environment
+        variables = {**environment.variables, **self._variables_of(record)}
+        return wire.Identity(record.id, variables, environment.user, environment.workdir)
+
+    async def run(
+        self,
+        sandbox: Sandbox,
+        record: SandboxRecord,
+        source: Checkpoint,
+        *,
+        boot: bool,
+        timeout_s: float | None,
+    ) -> None:
+        """Run `sandbox` as `record` from `source`, in place of any VM it has. Without a timeout,
+        its deadline stays."""
+        old = sandbox.machine
+        if not boot and record.shape != source.manifest.shape:
+            raise InvalidRequest(shape_refusal(source.manifest.shape, record.shape))
+        with self._store.pinned(source.id), self._holding_requests(sandbox):
+            boot_as = record.shape if boot else None
+            machine = await self._fleet.start(
+                source, self.identity(record), boot_as=boot_as, replacing=old
+            )
+            record = replace(
+                record, state=State.RUNNING, checkpoint_id=source.id, machine_id=machine.id
+            )
+            record = replace(record, paused_at=None, has_memory=True, unresponsive_at_pause=False)
+            try:
+                await self.commit(
+                    sandbox, record, sandbox.remaining_s if timeout_s is None else timeout_s
+                )
+            except BaseException:
+                await self._fleet.destroy(machine)
+                raise
+            self.sandboxes[sandbox.id] = sandbox
+            self.attach(sandbox, machine)
+            await failpoint("start.committed")
+        if old:
+            await self._fleet.destroy(old, GuestUnavailable("the sandbox was rolled back"))
+        self._collect_garbage()
+
+    def attach(self, sandbox: Sandbox, machine: Machine) -> None:
+        def on_exit(_: object) -> None:
+            if sandbox.machine is machine:
+                sandbox.serving = False
+                self._tasks.spawn(self._bury(sandbox, machine))
+
+        sandbox.machine, sandbox.serving = machine, True
+        machine.enclosure.exited.add_done_callback(on_exit)
+
+    async def inherit_parent(self, sandbox: Sandbox, machine: Machine) -> None:
+        """Spare an adopted VM's next checkpoint from hashing its whole disk."""
+        record = sandbox.record
+        with contextlib.suppress(EngineError):
+            machine.parent = await self._store.load(
+                record.checkpoint_id, record.owner, disk_only=True
+            )
+
+    @contextlib.asynccontextmanager
+    async def checkpoint(self, sandbox: Sandbox, *, memory: bool) -> AsyncIterator[Checkpoint]:
+        """Save a sandbox that runs on. The checkpoint is kept until the block ends."""
+        machine = sandbox.machine
+        assert machine
+        if not await rituals.flush(machine.guest) and not memory:
+            raise GuestUnresponsive(_UNRESPONSIVE)
+        with self._collecting():
+            async with self._fleet.checkpoint(
+                machine, sandbox.record.owner, memory=memory
+            ) as checkpoint:
+                await self.commit(sandbox, replace(sandbox.record, checkpoint_id=checkpoint.id))
+                with contextlib.suppress(EngineError):  # It stood still while frozen.
+                    await rituals.set_clock(machine.guest)
+                yield checkpoint
+
+    async def pause(
+        self, sandbox: Sandbox, *, memory: bool, strict: bool, state: State = State.PAUSED
+    ) -> None:
+        """If the guest does not answer, `strict` refuses; else its memory is saved as it is."""
+        machine, record = sandbox.machine, sandbox.record
+        assert machine
+        with self._holding_requests(sandbox), self._collecting():
+            responsive = await rituals.flush(machine.guest)
+            if strict and not responsive:
+                raise GuestUnresponsive(_UNRESPONSIVE)
+            memory = memory or not responsive
+            saving = self._fleet.checkpoint(machine, record.owner, memory=memory, keep_frozen=True)
+            async with saving as checkpoint:
+                record = replace(record, state=state, checkpoint_id=checkpoint.id, machine_id=None)
+                record = replace(record, has_memory=memory, unresponsive_at_pause=not responsive)
+                lifetime_s = sandbox.remaining_s
+                if state is State.PAUSED:
+                    record, lifetime_s = replace(record, paused_at=time.time()), retention_s(record)
+                await self.commit(sandbox, record, lifetime_s)
+            sandbox.machine = None
+            await failpoint("pause.committed")
+            await self._fleet.destroy(machine, GuestPaused("the sandbox was paused"))
+        sandbox.log("Sandbox paused" if memory else "Sandbox paused without its memory")
+
+    async def resume(
+        self, sandbox: Sandbox, record: SandboxRecord, *, boot: bool, timeout_s: float | None
+    ) -> None:
+        boot = boot or not record.has_memory
+        source = await self._store.load(record.checkpoint_id, record.owner, disk_only=boot)
+        await self.run(sandbox, record, source, boot=boot, timeout_s=timeout_s)
+        sandbox.log("Sandbox booted from its disk" if boot else "Sandbox resumed")
+
+    async def remove(self, sandbox: Sandbox) -> None:
+        machine = sandbox.machine
+        with self._holding_requests(sandbox), explained("delete the sandbox"):
+            await failpoint("kill.begun")
+            await self._tables.sandboxes.delete(sandbox.id)
+        sandbox.gone, sandbox.serving, sandbox.machine = True, False, None
+        self.sandboxes.pop(sandbox.id, None)
+        self.schedule(sandbox, float("inf"))
+        await failpoint("kill.committed")
+        if machine:
+            await self._fleet.destroy(machine, GuestUnavailable("the sandbox has ended"))
+        self._collect_garbage()
+
+    async def lose(self, sandbox: Sandbox, reason: str) -> None:
+        _log.warning("Sandbox %s is lost: %s", sandbox.id, reason)
+        losses = self._tables.losses
+        with contextlib.suppress(EngineError):  # Only an explanation; the removal matters more.
+            await losses.put(Loss(sandbox.id, sandbox.record.owner, reason))
+            if len(losses.rows) > _MAX_LOSSES:
+                await losses.delete(next(iter(losses.rows)))
+        await self.remove(sandbox)
+
+    async def commit(
+        self, sandbox: Sandbox, record: SandboxRecord, lifetime_s: float | None = None
+    ) -> None:
+        """Record a change, with a new deadline if `lifetime_s` is given; it may be infinite."""
+        if lifetime_s is not None:
+            never = lifetime_s == float("inf")
+            record = replace(record, deadline=None if never else time.time() + lifetime_s)
+        with explained("record the change"):
+            await failpoint("record.writing")
+            await self._tables.sandboxes.put(record)
+        sandbox.record = record
+        if lifetime_s is not None:
+            self.schedule(sandbox, lifetime_s)
+
+    def schedule(self, sandbox: Sandbox, lifetime_s: float) -> None:
+        sandbox.due = None if lifetime_s == float("inf") else time.monotonic() + lifetime_s
+        self._arm(sandbox, lifetime_s)
+
+    async def expire(self, sandbox: Sandbox) -> None:
+        record = sandbox.record
+        if sandbox.paused or record.options.on_timeout is OnTimeout.KILL:
+            await self.remove(sandbox)
+        elif record.state is State.SUSPENDED:
+            await self.stay_paused(sandbox)
+        else:
+            await self.pause(
+                sandbox, memory=record.options.on_timeout is OnTimeout.PAUSE, strict=False
+            )
+
+    async def stay_paused(self, sandbox: Sandbox) -> None:
+        record = replace(sandbox.record, state=State.PAUSED, paused_at=time.time())
+        await self.commit(sandbox, record, retention_s(record))
+
+    def _arm(self, sandbox: Sandbox, delay_s: float) -> None:
+        def fire() -> None:
+            if not self._tasks.closing:
+                self._tasks.spawn(self._on_timer(sandbox))
+
+        if sandbox.timer:
+            sandbox.timer.cancel()
+        sandbox.timer = None
+        if sandbox.due is not None:
+            delay_s = min(max(delay_s, 0.001), _LONGEST_TIMER_S)
+            sandbox.timer = asyncio.get_running_loop().call_later(delay_s, fire)
+
+    async def _on_timer(self, sandbox: Sandbox) -> None:
+        # Pauses queue for the fleet's own limit, so that a slow one never delays a kill.
+        kills = sandbox.paused or sandbox.record.options.on_timeout is OnTimeout.KILL
+        async with sandbox.lock, self._expiring if kills else contextlib.nullcontext():
+            if sandbox.gone or sandbox.remaining_s > 0:
+                self._arm(sandbox, sandbox.remaining_s)
+                return
+            try:
+                await self.expire(sandbox)
+            except EngineError as error:
+                _log.error("Sandbox %s is past its deadline, but: %s", sandbox.id, error)
+                sandbox.log(f"The timeout could not take effect: {error}", "error")
+                self._arm(sandbox, _RETRY_EXPIRY_S)
+
+    async def _bury(self, sandbox: Sandbox, machine: Machine) -> None:
+        async with sandbox.lock:
+            if sandbox.machine is machine:
+                _log.info(
+                    "The console of %s ends with: %r",
+                    sandbox.id,
+                    machine.enclosure.console_tail()[-500:],
+                )
+                await self.lose(
+                    sandbox, "its VM ended: the guest rebooted or crashed, or the VMM was killed"
+                )
+
+    @contextlib.contextmanager
+    def _holding_requests(self, sandbox: Sandbox) -> Iterator[None]:
+        sandbox.serving = False
+        try:
+            yield
+        finally:
+            sandbox.serving = bool(sandbox.machine and not sandbox.machine.enclosure.exited.done())
+
+    @contextlib.contextmanager
+    def _collecting(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self._collect_garbage()
+
+
+_UNRESPONSIVE = (
+    "the sandbox's daemon does not answer, so its files cannot be flushed; it keeps running"
+)
+
+
+def retention_s(record: SandboxRecord) -> float:
+    return record.options.paused_retention_s or float("inf")
+
+
+def shape_refusal(saved: Shape, wanted: Shape) -> str:
+    return (
+        f"saved memory cannot change shape: it has {saved}, not {wanted}; "
+        "only a filesystem-only snapshot or a reboot can"
+    )

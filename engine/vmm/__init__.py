@@ -1,0 +1,1 @@
+"""The virtual machine monitors, behind one interface."""

@@ -1,0 +1,1 @@
+"""Recipes of the built-in templates, as data."""
