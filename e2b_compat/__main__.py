@@ -1,0 +1,3 @@
+from e2b_compat.cli.main import main
+
+main()

@@ -1,0 +1,91 @@
+"""`e2b-compat run`."""
+
+import contextlib
+import os
+import pwd
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from e2b_compat.client_file import ClientFile, invoking_uid
+from e2b_compat.settings import Settings, UsageError, flag
+
+ALREADY_SERVING = 3
+# With these set, the SDK would go elsewhere whatever E2B_DOMAIN says.
+_OVERRIDES = ("E2B_API_URL", "E2B_SANDBOX_URL", "E2B_DEBUG")
+
+
+def run_command(settings: Settings, command: list[str]) -> int:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with _server(settings) as client:
+        environment = {name: value for name, value in os.environ.items() if name not in _OVERRIDES}
+        environment |= client.variables(settings.data_path)
+        try:
+            child = subprocess.Popen(command, **_as_invoking_user(environment))
+        except OSError as error:
+            print(f"e2b-compat: cannot run {command[0]}: {error.strerror}", file=sys.stderr)
+            return 127 if isinstance(error, FileNotFoundError) else 126
+        signal.signal(signal.SIGINT, lambda *_: None)  # The terminal sends it to the child too.
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, lambda received, _: child.send_signal(received))
+        status = child.wait()
+    return status if status >= 0 else 128 - status
+
+
+def _as_invoking_user(environment: dict[str, str]) -> dict[str, Any]:
+    if invoking_uid() == os.geteuid():
+        return {"env": environment}
+    user = pwd.getpwuid(invoking_uid())
+    return {
+        "env": environment | {"HOME": user.pw_dir, "USER": user.pw_name, "LOGNAME": user.pw_name},
+        "user": user.pw_uid,
+        "group": user.pw_gid,
+        "extra_groups": os.getgrouplist(user.pw_name, user.pw_gid),
+    }
+
+
+@contextlib.contextmanager
+def _server(settings: Settings) -> Iterator[ClientFile]:
+    """Yield the way to the data directory's server, which is started and stopped if need be."""
+    server: subprocess.Popen[bytes] | None = None
+    try:
+        while not ((client := ClientFile.read(settings.data_path)) and client.server_answers()):
+            if os.geteuid() != 0:
+                raise UsageError(
+                    "no server is running; start one, or let this start it by using sudo"
+                )
+            if server and server.poll() == ALREADY_SERVING:  # That one is starting or stopping.
+                time.sleep(2)
+                server = None
+            elif server and server.returncode is not None:
+                raise UsageError("the server did not start")
+            server = server or _start(settings)
+            time.sleep(0.05)
+        yield client
+    finally:
+        if server:
+            server.terminate()
+            server.wait()
+
+
+def _start(settings: Settings) -> subprocess.Popen[bytes]:
+    values = msgspec.structs.asdict(settings)
+    flags = [f"{flag(name)}={value}" for name, value in values.items() if value is not None]
+    # It stops if this process is killed, and Ctrl-C reaches it only after the command has ended.
+    argv = [
+        "setpriv",
+        "--pdeathsig",
+        "TERM",
+        sys.executable,
+        "-P",
+        "-m",
+        "e2b_compat",
+        "serve",
+        *flags,
+    ]
+    return subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=sys.stderr, process_group=0)

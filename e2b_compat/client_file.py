@@ -1,0 +1,93 @@
+"""What a client on this machine needs to reach the server, and the variables that say so."""
+
+import hashlib
+import os
+import re
+import socket
+import ssl
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+
+from e2b_compat.settings import UsageError
+
+NAME = "client.json"
+_TRUST_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS")
+_SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
+_CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----")
+
+
+class ClientFile(msgspec.Struct, frozen=True):
+    """`ca` is None when the server has a certificate of the operator's own."""
+
+    domain: str
+    api_key: str
+    host: str
+    port: int
+    ca: str | None
+
+    @classmethod
+    def read(cls, data_dir: Path) -> "ClientFile | None":
+        path = data_dir / NAME
+        try:
+            return msgspec.json.decode(path.read_bytes(), type=cls)
+        except FileNotFoundError:
+            return None
+        except PermissionError:
+            raise UsageError(
+                f"{path} belongs to the user who first started the server; use sudo"
+            ) from None
+        except msgspec.MsgspecError:
+            raise UsageError(f"{path} is damaged; delete it and restart the server") from None
+
+    def server_answers(self) -> bool:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        if self.ca:  # Tells this data directory's server from another on the same port.
+            context.load_verify_locations(cadata=self.ca)
+        else:
+            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        name = "api." + self.domain.partition(":")[0]
+        try:
+            with socket.create_connection((self.host, self.port), timeout=10) as sock:
+                context.wrap_socket(sock, server_hostname=name).close()
+        except OSError:
+            return False
+        return True
+
+    def variables(
+        self, data_dir: Path, environment: Mapping[str, str] = os.environ
+    ) -> dict[str, str]:
+        variables = {"E2B_DOMAIN": self.domain, "E2B_API_KEY": self.api_key}
+        if self.ca:
+            for name in _TRUST_VARIABLES:
+                trusted = environment.get(name) or environment.get("SSL_CERT_FILE")
+                variables[name] = str(_bundle(trusted, self.ca, _bundle_directory(data_dir)))
+        return variables
+
+
+def invoking_uid() -> int:
+    return int(os.environ.get("SUDO_UID", 0)) if os.geteuid() == 0 else os.geteuid()
+
+
+def _bundle_directory(data_dir: Path) -> Path:
+    if os.geteuid() == 0:  # Root's home is closed to the user whom `run` becomes.
+        return data_dir / "trust"
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "e2b-compat")
+
+
+def _bundle(trusted: str | None, ca: str, directory: Path) -> Path:
+    """Write what the client trusts already plus `ca`, so that its other HTTPS calls still work."""
+    candidates = (trusted, ssl.get_default_verify_paths().openssl_cafile, *_SYSTEM_BUNDLES)
+    source = next((Path(each) for each in candidates if each and os.path.isfile(each)), None)
+    text = source.read_text(errors="replace") if source else ""
+    content = "\n".join(dict.fromkeys(_CERTIFICATE.findall(text + ca))) + "\n"
+    path = directory / f"{hashlib.sha256(content.encode()).hexdigest()[:16]}.pem"
+    if not path.exists():
+        directory.mkdir(parents=True, exist_ok=True)
+        directory.chmod(0o755)
+        draft = path.with_suffix(f".{os.getpid()}")
+        draft.write_text(content)
+        draft.chmod(0o644)
+        draft.rename(path)
+    return path

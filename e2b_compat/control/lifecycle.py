@@ -1,0 +1,147 @@
+"""Routes that create, change and end one sandbox."""
+
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, field
+from starlette.responses import Response
+
+from e2b_compat.control import idempotency
+from e2b_compat.control.call import Call
+from e2b_compat.control.creation import MAX_TIMEOUT_S, NewSandbox, Retention
+from e2b_compat.control.views import connection_view, detail_view
+from e2b_compat.http.bodies import JsonResponse
+from e2b_compat.http.errors import ApiError, as_api_error
+from engine import OnTimeout, Sandbox, SandboxPaused, SandboxRecord
+
+MAX_FORKS = 100
+_TIMEOUT_S, _OLD_TIMEOUT_S = 300, 15
+_Seconds = Annotated[int, Meta(ge=0)]
+
+
+class SetTimeout(msgspec.Struct):
+    timeout: int
+
+
+class Refresh(msgspec.Struct):
+    duration: Annotated[int, Meta(ge=0, le=3600)] = 0
+
+
+class Connect(msgspec.Struct, rename="camel"):
+    timeout: _Seconds | None = None
+    memory: bool | None = None
+    cpu_count: int | None = None
+    memory_mb: int | None = field(name="memoryMB", default=None)
+    auto_pause: bool | None = None
+
+
+class Pause(msgspec.Struct, rename="camel"):
+    memory: bool | None = None
+    require_healthy_guest: bool | None = None
+
+
+class Fork(msgspec.Struct):
+    count: Annotated[int, Meta(ge=1, le=MAX_FORKS)] = 1
+    timeout: Annotated[int, Meta(ge=0, le=MAX_TIMEOUT_S)] = _OLD_TIMEOUT_S
+
+
+class PausedRetention(msgspec.Struct, rename="camel"):
+    paused_retention_seconds: Retention | None
+
+
+async def create(call: Call) -> Response:
+    body = call.body(NewSandbox)
+    options = body.options(
+        _TIMEOUT_S if call.request.scope["path"].startswith("/v2/") else _OLD_TIMEOUT_S
+    )
+
+    async def make() -> SandboxRecord:
+        sandbox = await call.services.engine.sandboxes.create(
+            call.team, body.template, options, vcpus=body.cpu_count, memory_mib=body.memory_mb
+        )
+        return sandbox.record
+
+    key = call.request.headers.get("idempotency-key")
+    record = await (make() if key is None else idempotency.once(call, key, body, make))
+    return JsonResponse(connection_view(call.services, record), 201)
+
+
+async def describe(call: Call) -> Response:
+    return JsonResponse(detail_view(call.services, call.sandbox().record))
+
+
+async def kill(call: Call) -> Response:
+    await call.services.engine.sandboxes.kill(call.sandbox())
+    return Response(status_code=204)
+
+
+async def set_timeout(call: Call) -> Response:
+    seconds = min(max(call.body(SetTimeout).timeout, 0), MAX_TIMEOUT_S)
+    await call.services.engine.sandboxes.set_timeout(call.sandbox(), seconds)
+    return Response(status_code=204)
+
+
+async def refresh(call: Call) -> Response:
+    seconds = max(call.body(Refresh).duration, _OLD_TIMEOUT_S)
+    await call.services.engine.sandboxes.set_timeout(call.sandbox(), seconds, only_extend=True)
+    return Response(status_code=204)
+
+
+async def connect(call: Call) -> Response:
+    sandbox = call.sandbox()
+    resumed = await _connect(call, sandbox, _TIMEOUT_S)
+    return JsonResponse(connection_view(call.services, sandbox.record), 201 if resumed else 200)
+
+
+async def resume(call: Call) -> Response:
+    sandbox = call.sandbox()
+    if not await _connect(call, sandbox, _OLD_TIMEOUT_S):
+        raise ApiError(409, f"sandbox {sandbox.id} is already running")
+    return JsonResponse(connection_view(call.services, sandbox.record), 201)
+
+
+async def pause(call: Call) -> Response:
+    body = call.body(Pause)
+    try:
+        await call.services.engine.sandboxes.pause(
+            call.sandbox(), memory=body.memory is not False, strict=bool(body.require_healthy_guest)
+        )
+    except SandboxPaused as error:  # The only 409 here: the SDK takes any for "already paused".
+        raise ApiError(409, str(error)) from None
+    return Response(status_code=204)
+
+
+async def fork(call: Call) -> Response:
+    body = call.body(Fork)
+    try:
+        children = await call.services.engine.sandboxes.fork(
+            call.sandbox(), body.count, body.timeout
+        )
+    except SandboxPaused as error:
+        raise ApiError(409, f"{error} and cannot be forked; resume it first") from None
+    results = [
+        {"sandbox": connection_view(call.services, child.record)}
+        if isinstance(child, Sandbox)
+        else {"error": as_api_error(child).body()}
+        for child in children
+    ]
+    return JsonResponse(results, 201)
+
+
+async def set_paused_retention(call: Call) -> Response:
+    seconds = call.body(PausedRetention).paused_retention_seconds
+    await call.services.engine.sandboxes.set_paused_retention(call.sandbox(), seconds)
+    return Response(status_code=204)
+
+
+async def _connect(call: Call, sandbox: Sandbox, default_timeout_s: int) -> bool:
+    body = call.body(Connect)
+    on_timeout = {None: None, True: OnTimeout.PAUSE, False: OnTimeout.KILL}[body.auto_pause]
+    return await call.services.engine.sandboxes.connect(
+        sandbox,
+        min(default_timeout_s if body.timeout is None else body.timeout, MAX_TIMEOUT_S),
+        reboot=body.memory is False,
+        vcpus=body.cpu_count,
+        memory_mib=body.memory_mb,
+        on_timeout=on_timeout,
+    )

@@ -1,0 +1,81 @@
+"""Routes for a sandbox's metrics and logs."""
+
+from starlette.responses import Response
+
+from e2b_compat.control.call import Call
+from e2b_compat.http.bodies import JsonResponse, timestamp
+from e2b_compat.http.errors import ApiError
+from e2b_compat.http.requests import choice_parameter, int_parameter
+from engine import LogEntry, Sample
+
+_LEVELS = ("debug", "info", "warn", "error")
+_MAX_LOGS = 1000
+_FAR_FUTURE = 2**62
+
+
+async def metrics(call: Call) -> Response:
+    start = int_parameter(call.request, "start", 0)
+    end = int_parameter(call.request, "end", _FAR_FUTURE)
+    if start > end:
+        raise ApiError(400, "start must not be after end")
+    samples = [each for each in call.sandbox().samples if start <= int(each.time) <= end]
+    return JsonResponse([_metric(sample) for sample in samples])
+
+
+async def latest_metrics(call: Call) -> Response:
+    wanted = set(",".join(call.request.query_params.getlist("sandbox_ids")).split(","))
+    owned = call.services.engine.sandboxes.owned_by(call.team)
+    latest = {
+        each.id: _metric(each.samples[-1]) for each in owned if each.id in wanted and each.samples
+    }
+    return JsonResponse({"sandboxes": latest})
+
+
+async def old_logs(call: Call) -> Response:
+    start_ms = int_parameter(call.request, "start", 0)
+    limit = int_parameter(call.request, "limit", _MAX_LOGS)
+    entries = [entry for entry in call.sandbox().logs if entry.time * 1000 >= start_ms][:limit]
+    lines = [{"timestamp": timestamp(entry.time), "line": entry.message} for entry in entries]
+    return JsonResponse({"logs": lines, "logEntries": [_log_entry(entry) for entry in entries]})
+
+
+async def logs(call: Call) -> Response:
+    request = call.request
+    forward = choice_parameter(request, "direction", "forward", "backward") == "forward"
+    cursor_ms = int_parameter(request, "cursor", 0 if forward else _FAR_FUTURE)
+    levels = _LEVELS[_LEVELS.index(choice_parameter(request, "level", *_LEVELS)) :]
+    search = request.query_params.get("search", "")
+    entries = [
+        entry
+        for entry in call.sandbox().logs
+        if (int(entry.time * 1000) >= cursor_ms if forward else int(entry.time * 1000) <= cursor_ms)
+        and entry.level in levels
+        and search in entry.message
+    ]
+    chosen = entries[:: 1 if forward else -1][
+        : int_parameter(request, "limit", _MAX_LOGS, 0, _MAX_LOGS)
+    ]
+    return JsonResponse({"logs": [_log_entry(entry) for entry in chosen]})
+
+
+def _metric(sample: Sample) -> dict[str, object]:
+    return {
+        "timestamp": timestamp(int(sample.time)),
+        "timestampUnix": int(sample.time),
+        "cpuCount": sample.vcpus,
+        "cpuUsedPct": round(sample.cpu_percent, 2),
+        "memUsed": sample.memory_used,
+        "memTotal": sample.memory_total,
+        "memCache": sample.memory_cached,
+        "diskUsed": sample.disk_used,
+        "diskTotal": sample.disk_total,
+    }
+
+
+def _log_entry(entry: LogEntry) -> dict[str, object]:
+    return {
+        "timestamp": timestamp(entry.time),
+        "level": entry.level,
+        "message": entry.message,
+        "fields": {},
+    }

@@ -1,0 +1,86 @@
+"""Records as E2B's clients want to see them."""
+
+from e2b_compat.http.bodies import timestamp
+from e2b_compat.services import Services
+from engine import Ingress, OnTimeout, SandboxRecord, State, Tagged
+
+ENVD_VERSION = "0.6.13"  # Opens every version gate in the SDK.
+_CLIENT_ID = "e2bcompat"
+
+
+def connection_view(services: Services, record: SandboxRecord) -> dict[str, object]:
+    """The reply to create, connect and fork."""
+    view = _identity(record)
+    view["domain"] = services.domain
+    view["envdAccessToken"] = services.credentials.access_token(record.id)
+    if not record.options.ingress.public:
+        view["trafficAccessToken"] = services.credentials.traffic_token(record.id)
+    return view
+
+
+def listed_view(record: SandboxRecord) -> dict[str, object]:
+    paused = record.state is State.PAUSED
+    view = _identity(record) | {
+        "startedAt": timestamp(record.started_at),
+        "endAt": timestamp((record.paused_at if paused else record.deadline) or 0),
+        "diskSizeMB": record.disk_mib,
+        "state": "paused" if paused else "running",
+        "metadata": record.options.metadata,
+        "pausedRetentionSeconds": record.options.paused_retention_s,
+        "expiresAt": timestamp(record.deadline) if paused and record.deadline else None,
+    }
+    if paused:
+        view["pauseMode"] = "full" if record.has_memory else "filesystem"
+    return view
+
+
+def detail_view(services: Services, record: SandboxRecord) -> dict[str, object]:
+    options = record.options
+    view = listed_view(record) | {
+        "envdAccessToken": services.credentials.access_token(record.id),
+        "allowInternetAccess": options.egress.allow_internet,
+        "lifecycle": {
+            "onTimeout": "kill" if options.on_timeout is OnTimeout.KILL else "pause",
+            "autoResume": options.auto_resume,
+        },
+    }
+    if options.ingress != Ingress():
+        view["network"] = _network(options.ingress)
+    if record.state is State.PAUSED:
+        view["envdUnresponsiveAtPause"] = record.unresponsive_at_pause
+    else:
+        view["domain"] = services.domain
+    return view
+
+
+def snapshot_view(snapshot: Tagged) -> dict[str, object]:
+    template = snapshot.template
+    name = f"{template.owner}/{template.name}" if template.name else template.id
+    full_name = f"{name}:{snapshot.tag}"
+    return {"snapshotID": full_name, "names": [full_name] if template.name else []}
+
+
+def _identity(record: SandboxRecord) -> dict[str, object]:
+    view: dict[str, object] = {
+        "templateID": record.template_id,
+        "sandboxID": record.id,
+        "clientID": _CLIENT_ID,
+        "envdVersion": ENVD_VERSION,
+        "cpuCount": record.shape.vcpus,
+        "memoryMB": record.shape.memory_mib,
+    }
+    if record.template_name:
+        view["alias"] = record.template_name
+    return view
+
+
+def _network(ingress: Ingress) -> dict[str, object]:
+    view: dict[str, object] = {
+        "allowPublicTraffic": ingress.public,
+        "exposeLocalhostPorts": ingress.expose_loopback,
+    }
+    if ingress.host_mask:
+        view["maskRequestHost"] = ingress.host_mask
+    if ingress.tls_ports:
+        view["httpsPorts"] = ingress.tls_ports
+    return view

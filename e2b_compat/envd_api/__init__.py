@@ -1,0 +1,1 @@
+"""What E2B clients expect on port 49983 of a sandbox: Connect RPC and `/files`."""

@@ -1,0 +1,68 @@
+"""The routes of a sandbox's envd API."""
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Send
+
+from e2b_compat.envd_api import filesystem, process
+from e2b_compat.envd_api.access import authorize
+from e2b_compat.envd_api.download import download
+from e2b_compat.envd_api.envelopes import RpcError
+from e2b_compat.envd_api.rpc import Rpc, StreamMethod, answer_stream, answer_unary
+from e2b_compat.envd_api.upload import upload
+from e2b_compat.http.bodies import JsonResponse
+from e2b_compat.http.errors import ApiError, sandbox_not_found
+from e2b_compat.reach import reach, require_reachable
+from e2b_compat.services import Services
+from engine import GuestUnavailable, Sandbox
+
+_SERVICES = {"/process.Process": process.METHODS, "/filesystem.Filesystem": filesystem.METHODS}
+
+
+async def serve_envd(services: Services, sandbox: Sandbox, request: Request, send: Send) -> None:
+    route = (request.method, request.scope["path"])
+    require_reachable(services, sandbox)
+    if route != ("GET", "/health") or sandbox.paused:  # Only the token's holder may wake it.
+        authorize(request, services.credentials.access_token(sandbox.id))
+    guest = await reach(services, sandbox)
+
+    service, _, name = request.scope["path"].rpartition("/")
+    if request.method == "POST" and service in _SERVICES:
+        method, rpc = _SERVICES[service].get(name, _unimplemented), Rpc(request, sandbox, guest)
+        if isinstance(method, StreamMethod):
+            await answer_stream(rpc, method, send)
+        else:
+            await answer_unary(rpc, method, send)
+        return
+    try:
+        if route == ("GET", "/files"):
+            await download(guest, request, send)
+            return
+        if route == ("POST", "/files"):
+            response: Response = JsonResponse(await upload(guest, request))
+        else:
+            response = _answer_from_host(services, sandbox, route)
+    except GuestUnavailable:
+        if guest.ended and not sandbox.serving:
+            raise sandbox_not_found(sandbox.id) from None
+        raise
+    await response(request.scope, request.receive, send)
+
+
+async def _unimplemented(rpc: Rpc) -> object:
+    # Not 404, which the SDK would take for a missing file or process.
+    raise RpcError("unimplemented", f"{rpc.request.scope['path'][:200]} is not implemented")
+
+
+def _answer_from_host(services: Services, sandbox: Sandbox, route: tuple[str, str]) -> Response:
+    if route == ("GET", "/health"):
+        return Response(status_code=204, headers={"Cache-Control": "no-store"})
+    if route == ("GET", "/envs"):
+        return JsonResponse(services.engine.sandboxes.variables(sandbox))
+    if route == ("GET", "/metrics"):
+        if not sandbox.samples:
+            raise ApiError(503, "the first sample is taken within 5 s of the sandbox's start")
+        names = "ts cpu_count cpu_used_pct mem_total mem_used mem_cache disk_total disk_used"
+        sample = sandbox.samples[-1]
+        return JsonResponse(dict(zip(names.split(), (int(sample.time), *sample[1:]), strict=True)))
+    raise ApiError(404, f"no route for {route[0]} {route[1][:200]}")

@@ -1,0 +1,213 @@
+"""Connect RPC over JSON: one call, and the two ways to answer it."""
+
+import asyncio
+import base64
+import contextlib
+import math
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from typing import NamedTuple, TypeVar
+
+import msgspec
+from starlette.requests import Request
+from starlette.types import Send
+
+import engine
+from e2b_compat.envd_api.envelopes import END, MAX_MESSAGE_BYTES, EnvelopeReader, RpcError, envelope
+from e2b_compat.http import bodies
+from e2b_compat.http.errors import Abort, ApiError
+from e2b_compat.http.requests import decode_json, read_body, stream_body
+
+_STREAM_TYPE, _UNARY_TYPE = "application/connect+json", "application/json"
+_KEEPALIVE_S = 90
+_MAX_TIMEOUT_MS = 10**10
+_BUFFERED_BYTES = 256 * 1024
+_STATUSES = {
+    "invalid_argument": 400,
+    "failed_precondition": 400,
+    "unauthenticated": 401,
+    "permission_denied": 403,
+    "not_found": 404,
+    "already_exists": 409,
+    "aborted": 409,
+    "resource_exhausted": 429,
+    "internal": 500,
+    "unimplemented": 501,
+    "unavailable": 503,
+    "deadline_exceeded": 504,
+}
+_FAILURES = (RpcError, ApiError, engine.EngineError, TimeoutError)
+_T = TypeVar("_T")
+
+
+class Rpc:
+    def __init__(self, request: Request, sandbox: engine.Sandbox, guest: engine.Guest) -> None:
+        self.request, self.sandbox, self.guest = request, sandbox, guest
+        self._began = time.monotonic()
+        self.deadline = asyncio.timeout(None)
+
+    @property
+    def user(self) -> str:
+        """It selects a user and proves nothing."""
+        scheme, _, encoded = self.request.headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "basic":
+            return ""
+        try:
+            return base64.b64decode(encoded).decode().partition(":")[0]
+        except ValueError:
+            raise RpcError(
+                "unauthenticated", "invalid username: it is not base64 of UTF-8"
+            ) from None
+
+    @property
+    def remaining_s(self) -> float | None:
+        timeout_ms = min(self.number("connect-timeout-ms", 0), _MAX_TIMEOUT_MS)
+        return max(0, timeout_ms / 1000 - (time.monotonic() - self._began)) if timeout_ms else None
+
+    def number(self, header: str, default: float) -> float:
+        with contextlib.suppress(ValueError):
+            value = float(self.request.headers.get(header, default))
+            if 0 <= value < math.inf:
+                return value
+        raise RpcError("invalid_argument", f"the {header} header must be a positive number")
+
+    def limit_to(self, seconds: float | None) -> None:
+        self.deadline.reschedule(
+            None if seconds is None else asyncio.get_running_loop().time() + seconds
+        )
+
+    async def message(self, kind: type[_T]) -> _T:
+        """Read the request's only message."""
+        body = await read_body(self.request, MAX_MESSAGE_BYTES + 5)
+        if self.request.headers["content-type"].lower().startswith(_STREAM_TYPE):
+            reader = EnvelopeReader()
+            body = next(reader.feed(body), b"")
+            reader.finish()
+        return decode_json(body, kind, strict=False)
+
+    async def messages(self, kind: type[_T]) -> AsyncIterator[_T]:
+        reader = EnvelopeReader()
+        async for chunk in stream_body(self.request, idle_s=None):
+            for payload in reader.feed(chunk):
+                yield decode_json(payload, kind, strict=False)
+                await asyncio.sleep(0)  # One chunk may hold thousands.
+        reader.finish()
+
+
+class Listing(NamedTuple):
+    """A reply of the form `{key: [...]}` that is sent as its items arrive."""
+
+    key: str
+    batches: AsyncGenerator[list[object]]
+
+
+UnaryMethod = Callable[[Rpc], Awaitable[object]]
+
+
+class StreamMethod(NamedTuple):
+    events: Callable[[Rpc], AsyncGenerator[object]]
+    keepalive: object = None
+
+
+async def answer_unary(rpc: Rpc, method: UnaryMethod, send: Send) -> None:
+    begun, body = False, bytearray()
+    try:
+        _require_type(rpc, _UNARY_TYPE)
+        async with rpc.deadline:
+            rpc.limit_to(rpc.remaining_s)
+            reply = await method(rpc)
+            if isinstance(reply, Listing):
+                async with contextlib.aclosing(_encode_listing(reply)) as pieces:
+                    async for piece in pieces:
+                        body += piece
+                        if len(body) > _BUFFERED_BYTES:
+                            if not begun:
+                                await bodies.begin(
+                                    send, 200, [(b"content-type", _UNARY_TYPE.encode())]
+                                )
+                            begun = True
+                            await bodies.write(send, bytes(body))
+                            body.clear()
+            else:
+                body += msgspec.json.encode(reply)
+        status = 200
+    except _FAILURES as error:
+        if begun:
+            raise Abort from error
+        failure = _describe(error)
+        status, body = _STATUSES[failure["code"]], bytearray(msgspec.json.encode(failure))
+    if not begun:
+        headers = [(b"content-type", _UNARY_TYPE.encode()), (b"content-length", b"%d" % len(body))]
+        await bodies.begin(send, status, headers)
+    await bodies.write(send, bytes(body), last=True)
+
+
+async def answer_stream(rpc: Rpc, method: StreamMethod, send: Send) -> None:
+    last_sent, end = 0.0, {}
+
+    async def emit(message: object, flag: int = 0) -> None:
+        nonlocal last_sent
+        if not last_sent:
+            await bodies.begin(send, 200, [(b"content-type", _STREAM_TYPE.encode())])
+        last_sent = time.monotonic()
+        await bodies.write(send, envelope(message, flag), last=flag == END)
+
+    async def keep_alive(interval_s: float) -> None:
+        while True:
+            await asyncio.sleep(last_sent + interval_s - time.monotonic())
+            if time.monotonic() - last_sent >= interval_s - 0.01:
+                await emit(method.keepalive)
+
+    try:
+        _require_type(rpc, _STREAM_TYPE)
+        interval_s = min(max(rpc.number("keepalive-ping-interval", 0) or _KEEPALIVE_S, 1), 3600)
+        async with contextlib.AsyncExitStack() as stack:
+            await stack.enter_async_context(rpc.deadline)
+            rpc.limit_to(rpc.remaining_s)
+            async for message in await stack.enter_async_context(
+                contextlib.aclosing(method.events(rpc))
+            ):
+                first = not last_sent
+                await emit(message)
+                if first and method.keepalive:
+                    stack.callback(asyncio.create_task(keep_alive(interval_s)).cancel)
+    except _FAILURES as error:
+        end = {"error": _describe(error)}
+    await emit(end, END)
+
+
+async def _encode_listing(listing: Listing) -> AsyncGenerator[bytes]:
+    yield b'{"%s":[' % listing.key.encode()
+    separator = b""
+    async with contextlib.aclosing(listing.batches) as batches:
+        async for batch in batches:
+            if batch:
+                yield separator + msgspec.json.encode(batch)[1:-1]
+                separator = b","
+    yield b"]}"
+
+
+def _require_type(rpc: Rpc, expected: str) -> None:
+    headers = rpc.request.headers
+    if headers.get("content-type", "").partition(";")[0].strip().lower() != expected:
+        raise RpcError("invalid_argument", f"this method takes the content type {expected}")
+    if headers.get("content-encoding", "identity") != "identity":
+        raise RpcError("unimplemented", "compressed requests are not supported")
+
+
+def _describe(error: Exception) -> dict[str, str]:
+    code, message = "internal", str(error)
+    if isinstance(error, RpcError | engine.GuestRefusal):
+        code = error.code if error.code in _STATUSES else "internal"
+    elif isinstance(error, TimeoutError):
+        code, message = "deadline_exceeded", "the call's deadline passed"
+    elif isinstance(error, ApiError | engine.InvalidRequest):
+        code = "invalid_argument"
+    elif isinstance(error, engine.HostFull):
+        code = "resource_exhausted"
+    elif isinstance(error, engine.GuestPaused):
+        # These words stop the SDK from probing /health, which could resume the sandbox.
+        code, message = "unavailable", "The sandbox was not found running: it was paused"
+    elif isinstance(error, engine.GuestUnavailable | engine.GuestUnresponsive):
+        code = "unavailable"
+    return {"code": code, "message": message}

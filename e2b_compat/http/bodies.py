@@ -1,0 +1,29 @@
+"""Writing bodies."""
+
+import datetime
+from collections.abc import Iterable
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import Send
+
+
+class JsonResponse(Response):
+    media_type = "application/json"
+
+    def render(self, content: object) -> bytes:
+        return msgspec.json.encode(content)
+
+
+def timestamp(seconds: float) -> str:
+    moment = datetime.datetime.fromtimestamp(seconds, datetime.UTC)
+    return moment.isoformat(timespec="microseconds").replace("+00:00", "Z")
+
+
+async def begin(send: Send, status: int, headers: Iterable[tuple[bytes, bytes]]) -> None:
+    await send({"type": "http.response.start", "status": status, "headers": list(headers)})
+
+
+async def write(send: Send, data: bytes, *, last: bool = False) -> None:
+    """Waits while the client is not reading."""
+    await send({"type": "http.response.body", "body": data, "more_body": not last})

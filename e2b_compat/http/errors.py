@@ -1,0 +1,72 @@
+"""Errors in the shape that E2B's clients parse."""
+
+import logging
+
+import engine
+from e2b_compat.http.bodies import JsonResponse
+
+_STATUSES: dict[type[Exception], int] = {
+    engine.InvalidRequest: 400,
+    engine.NotFound: 404,
+    engine.SandboxPaused: 404,
+    engine.CheckpointUnusable: 422,
+    engine.HostFull: 429,
+    engine.GuestUnavailable: 502,
+    engine.GuestUnresponsive: 503,
+    engine.ShuttingDown: 503,
+    engine.StoreFull: 507,
+}
+_REFUSAL_STATUSES = {
+    "invalid_argument": 400,
+    "failed_precondition": 400,
+    "unauthenticated": 401,
+    "permission_denied": 403,
+    "not_found": 404,
+    "resource_exhausted": 429,
+    "unimplemented": 501,
+    "no_space": 507,
+}
+_log = logging.getLogger(__name__)
+
+
+class Abort(Exception):
+    """The reply has begun and cannot be finished."""
+
+
+class ApiError(Exception):
+    """`retry=False` stops the SDK from trying again on a status that it would."""
+
+    def __init__(self, status: int, message: str, *, retry: bool = True, **fields: object) -> None:
+        super().__init__(message)
+        self.status, self._retry, self._fields = status, retry, fields
+
+    def body(self) -> dict[str, object]:
+        return {"code": self.status, "message": str(self), **self._fields}
+
+    def response(self) -> JsonResponse:
+        return JsonResponse(
+            self.body(), self.status, None if self._retry else {"Should-Retry": "false"}
+        )
+
+
+def unsupported(feature: str) -> ApiError:
+    return ApiError(400, f"{feature} is not supported by e2b-compat; see COMPATIBILITY.md")
+
+
+def sandbox_not_found(sandbox_id: str) -> ApiError:
+    """The SDK looks for these words."""
+    return ApiError(502, "The sandbox was not found", sandboxId=sandbox_id)
+
+
+def as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, engine.GuestRefusal):
+        return ApiError(_REFUSAL_STATUSES.get(error.code, 500), str(error))
+    if isinstance(error, engine.SavedUnresponsive):
+        return ApiError(409, str(error), error_code="sandbox_snapshot_guest_agent_unresponsive")
+    status = next((_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES), 500)
+    if status in (422, 500, 507):
+        _log.error("A request failed: %r", str(error))
+    # Another try would only wait as long again.
+    return ApiError(status, str(error), retry=not isinstance(error, engine.GuestUnresponsive))

@@ -1,0 +1,159 @@
+"""uvicorn's HTTP/1.1 connection, with deadlines, cancellation and upgrades added."""
+
+import asyncio
+import contextlib
+import logging
+import resource
+import socket
+import ssl
+from collections.abc import AsyncIterator
+from typing import Any
+
+import msgspec
+import uvicorn
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
+from uvicorn.protocols.http.h11_impl import H11Protocol
+from uvicorn.server import ServerState
+
+from e2b_compat.http.errors import Abort, ApiError
+
+MAX_HEAD_BYTES = 64 * 1024
+HEAD_TIMEOUT_S = 20
+_IDLE_TIMEOUT_S = 620  # The SDK pools a connection for 300 s, and does not retry on a closed one.
+_STOP_GRACE_S = 2
+_log = logging.getLogger(__name__)
+
+
+class HttpConnection(H11Protocol):
+    """Cancels a handler whose client goes. The handler finds it in `scope["connection"]`."""
+
+    def __init__(self, config: uvicorn.Config, state: ServerState, app: ASGIApp) -> None:
+        super().__init__(config, state, {})
+        self._app, self.app = app, self._handle
+        self._handler: asyncio.Task[Any] | None = None
+        self._head_timer: asyncio.TimerHandle | None = None
+
+    @property
+    def busy(self) -> bool:
+        return self.cycle is not None and not self.cycle.response_complete
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._expect_head()
+        if len(self.connections) > resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 8:
+            others = (each for each in self.connections if isinstance(each, HttpConnection))
+            next((each for each in others if each is not self and not each.busy), self).drop()
+
+    def data_received(self, data: bytes) -> None:
+        if not self.busy:
+            self._expect_head()
+        super().data_received(data)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._cancel_head_timer()
+        self._unset_keepalive_if_required()
+        if self._handler and self.busy:
+            self._handler.cancel()
+        super().connection_lost(exc)
+
+    def drop(self) -> None:
+        self.connections.discard(self)
+        self.transport.abort()
+
+    def send_400_response(self, msg: str) -> None:
+        if not (self.busy and self.cycle.response_started):
+            message = f"malformed HTTP request, or its head is over {MAX_HEAD_BYTES} bytes"
+            body = msgspec.json.encode({"code": 400, "message": message})
+            head = "HTTP/1.1 400 Bad Request\r\nconnection: close\r\n"
+            head += "content-type: application/json\r\n"
+            self.transport.write(f"{head}content-length: {len(body)}\r\n\r\n".encode() + body)
+        if self.busy:
+            self.cycle.disconnected = True
+        self.transport.close()
+
+    def take_over(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        """Leave HTTP behind, for an upgrade. The caller sends the 101 and closes the connection."""
+        self.cycle.disconnected = True
+        self.connections.discard(self)
+        reader = asyncio.StreamReader()
+        reader.feed_data(self.conn.trailing_data[0])
+        protocol = asyncio.StreamReaderProtocol(reader)
+        self.flow.resume_reading()
+        self.transport.set_protocol(protocol)
+        protocol.connection_made(self.transport)
+        return reader, asyncio.StreamWriter(self.transport, protocol, reader, self.loop)
+
+    def _should_upgrade(self) -> bool:
+        return False  # The guest decides, and the proxy then passes bytes.
+
+    async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._cancel_head_timer()
+        cycle, self._handler, scope["connection"] = self.cycle, asyncio.current_task(), self
+        if cycle.disconnected:
+            return
+        try:
+            await self._app(scope, receive, send)
+            return
+        except (asyncio.CancelledError, ClientDisconnect, Abort):
+            pass
+        except Exception:
+            _log.exception("%s %r failed", scope["method"], scope["path"])
+            if not cycle.response_started:
+                await ApiError(500, "internal error; see the server's log").response()(
+                    scope, receive, send
+                )
+        if not cycle.response_complete:
+            # Closed mid-body, so that the client cannot take what it has for the whole.
+            cycle.disconnected = True
+            self.transport.close()
+
+    def _expect_head(self) -> None:
+        if self._head_timer is None:
+            self._head_timer = self.loop.call_later(HEAD_TIMEOUT_S, self.drop)
+
+    def _cancel_head_timer(self) -> None:
+        if self._head_timer:
+            self._head_timer.cancel()
+        self._head_timer = None
+
+
+@contextlib.asynccontextmanager
+async def serving(
+    app: ASGIApp, sockets: list[socket.socket], tls: ssl.SSLContext
+) -> AsyncIterator[None]:
+    config = uvicorn.Config(
+        app,
+        http="h11",
+        ws="none",
+        interface="asgi3",
+        log_config=None,
+        log_level="error",
+        access_log=False,
+        timeout_keep_alive=_IDLE_TIMEOUT_S,
+        h11_max_incomplete_event_size=MAX_HEAD_BYTES,
+    )
+    state = ServerState()
+    servers = [
+        await asyncio.get_running_loop().create_server(
+            lambda: HttpConnection(config, state, app),
+            sock=sock.dup(),
+            ssl=tls,
+            ssl_handshake_timeout=HEAD_TIMEOUT_S,
+            backlog=2048,
+        )
+        for sock in sockets
+    ]
+    try:
+        yield
+    finally:
+        for server in servers:
+            server.close()
+        for sock in sockets:
+            sock.close()
+        if state.tasks:
+            await asyncio.wait(state.tasks, timeout=_STOP_GRACE_S)
+        for task in state.tasks:
+            task.cancel()
+        for connection in list(state.connections):
+            connection.transport.abort()

@@ -1,0 +1,1 @@
+"""Carries HTTP and WebSockets to the ports of a guest."""

@@ -1,0 +1,64 @@
+"""Which headers cross the proxy."""
+
+from collections.abc import Iterable
+
+from starlette.requests import Request
+
+from e2b_compat.credentials import Credentials, same
+from engine import SandboxRecord
+
+Headers = list[tuple[bytes, bytes]]
+TRAFFIC_TOKEN = "e2b-traffic-access-token"
+_HOP_BY_HOP = frozenset(
+    b"connection keep-alive proxy-connection te trailer transfer-encoding upgrade expect".split()
+)
+
+
+def end_to_end(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
+    """Drop what concerns one connection only. Each side frames its own messages."""
+    headers = list(headers)
+    listed = (
+        b",".join(value for name, value in headers if name == b"connection").lower().split(b",")
+    )
+    dropped = _HOP_BY_HOP | ({name.strip() for name in listed} - {b"host", b"content-length"})
+    if any(name == b"transfer-encoding" for name, _ in headers):
+        dropped |= {b"content-length"}
+    return [(name, value) for name, value in headers if name not in dropped]
+
+
+def wants_websocket(request: Request) -> bool:
+    headers = request.headers
+    has_body = "transfer-encoding" in headers or headers.get("content-length", "0") != "0"
+    return (
+        request.method == "GET"
+        and headers.get("upgrade", "").lower() == "websocket"
+        and not has_body
+    )
+
+
+def for_guest(
+    request: Request, record: SandboxRecord, port: int, credentials: Credentials
+) -> Headers:
+    def is_ours(name: str, value: str) -> bool:
+        # The guest's own application may use the last two names.
+        return (
+            name == TRAFFIC_TOKEN
+            or (name == "x-api-key" and credentials.team_of(value) is not None)
+            or (name == "x-access-token" and same(value, credentials.access_token(record.id)))
+        )
+
+    mask, host = record.options.ingress.host_mask, request.headers.get("host", "localhost")
+    replaced = (b"host", b"x-forwarded-host") if mask else (b"host",)
+    headers = [(b"host", (mask.replace("${PORT}", str(port)) if mask else host).encode("latin-1"))]
+    headers += [
+        (name, value)
+        for name, value in end_to_end(request.headers.raw)
+        if name not in replaced and not is_ours(name.decode(), value.decode("latin-1"))
+    ]
+    if mask:
+        headers.append((b"x-forwarded-host", host.encode("latin-1")))
+    if "transfer-encoding" in request.headers:
+        headers.append((b"transfer-encoding", b"chunked"))
+    if wants_websocket(request):
+        headers += [(b"connection", b"Upgrade"), (b"upgrade", b"websocket")]
+    return headers

@@ -1,0 +1,61 @@
+"""Sends each request to the control plane, or to a port of one sandbox."""
+
+import re
+import resource
+
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse
+from starlette.types import Receive, Scope, Send
+
+from e2b_compat.control.app import control_plane
+from e2b_compat.envd_api.app import serve_envd
+from e2b_compat.http.errors import ApiError, as_api_error, sandbox_not_found
+from e2b_compat.proxy.forward import serve_port
+from e2b_compat.services import Services
+from engine import EngineError, wire
+
+_SANDBOX_HOST = re.compile(r"([0-9]+)-([^.]*)\..*")
+_TARGET = re.compile(r"([0-9]{1,5}) ([a-z0-9]{1,64})(?:-[a-z0-9]+)?")
+
+
+class Router:
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._control = control_plane(services)
+        # Each takes two descriptors, and the control plane must always have some.
+        self._free_slots = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        headers = request.headers
+        if named := _SANDBOX_HOST.fullmatch(headers.get("host", "").lower()):
+            text = f"{named[1]} {named[2]}"
+        elif "e2b-sandbox-id" in headers:
+            text = f"{headers.get('e2b-sandbox-port', wire.PORT)} {headers['e2b-sandbox-id']}"
+        else:
+            await self._control(scope, receive, send)
+            return
+        target = _TARGET.fullmatch(text)
+        if not target or not 0 < int(target[1]) < 65536:
+            await PlainTextResponse("invalid sandbox id or port", 400)(scope, receive, send)
+            return
+        try:
+            await self._to_sandbox(request, send, target[2], int(target[1]))
+        except (ApiError, EngineError) as error:
+            await as_api_error(error).response()(scope, receive, send)
+
+    async def _to_sandbox(self, request: Request, send: Send, sandbox_id: str, port: int) -> None:
+        sandbox = self._services.engine.sandboxes.find(sandbox_id)
+        if sandbox is None:
+            raise sandbox_not_found(sandbox_id)
+        if self._free_slots == 0:
+            message = "the server has its maximum number of concurrent requests to sandboxes"
+            raise ApiError(429, message, sandboxId=sandbox_id)
+        self._free_slots -= 1
+        try:
+            if port == wire.PORT:
+                await serve_envd(self._services, sandbox, request, send)
+            else:
+                await serve_port(self._services, sandbox, port, request, send)
+        finally:
+            self._free_slots += 1

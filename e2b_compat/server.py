@@ -1,0 +1,159 @@
+"""Runs the server, from binding its port until its sandboxes are saved."""
+
+import asyncio
+import contextlib
+import errno
+import importlib.resources
+import logging
+import resource
+import signal
+import socket
+import ssl
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import msgspec
+import uvloop
+
+import engine
+from e2b_compat import client_file, tls
+from e2b_compat.client_file import ClientFile
+from e2b_compat.credentials import DEFAULT_TEAM, Credentials
+from e2b_compat.http.protocol import serving
+from e2b_compat.router import Router
+from e2b_compat.services import MIGRATIONS, Services
+from e2b_compat.settings import Settings, UsageError
+
+_log = logging.getLogger(__name__)
+
+
+def engine_config(settings: Settings) -> engine.EngineConfig:
+    def path(text: str | None) -> Path | None:
+        return Path(text).resolve() if text else None
+
+    return engine.EngineConfig(
+        data_dir=settings.data_path,
+        cache_dir=path(settings.cache_dir) or settings.data_path / "cache",
+        vmm=settings.vmm,
+        kernel=path(settings.kernel),
+        firecracker_dir=path(settings.firecracker_dir),
+        memory_overcommit=settings.memory_overcommit,
+        max_sandboxes=settings.max_sandboxes,
+        store_size_mib=settings.store_size_mib,
+    )
+
+
+def built_in_recipes() -> list[engine.Recipe]:
+    text = importlib.resources.files("templates").joinpath("base.toml").read_bytes()
+    return [msgspec.toml.decode(text, type=engine.Recipe)]
+
+
+def sandbox_variables(record: engine.SandboxRecord) -> dict[str, str]:
+    return {
+        "E2B_SANDBOX": "true",
+        "E2B_SANDBOX_ID": record.id,
+        "E2B_TEMPLATE_ID": record.template_id,
+    }
+
+
+def serve(settings: Settings) -> None:
+    """Return once SIGINT or SIGTERM has stopped the server."""
+    config = engine_config(settings)
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Interrupts a build cleanly.
+    with engine.claim_directory(config.data_dir), _bound(*settings.address) as sockets:
+        domain = settings.public_domain(sockets[0].getsockname()[1])
+        if settings.tls_cert and settings.tls_key:
+            context, ca = tls.server_context(Path(settings.tls_cert), Path(settings.tls_key)), None
+        else:
+            context, ca = tls.issue_private(config.data_dir / "tls", domain.partition(":")[0])
+        backend = engine.choose_backend(config)
+        _announce(backend, settings)
+        for recipe in built_in_recipes():
+            engine.build_disk(config.cache_dir, recipe)
+        host, port = sockets[0].getsockname()[:2]
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        uvloop.run(_run(config, backend, sockets, context, ClientFile(domain, "", host, port, ca)))
+    _log.info("Stopped")
+
+
+def _announce(backend: engine.Backend, settings: Settings) -> None:
+    _log.info("Using %s, because %s", backend, backend.reason)
+    if not backend.emulated:
+        return
+    if settings.vmm == "auto" and not settings.loopback_only:
+        raise UsageError(
+            f"emulated guests are no security boundary, so {settings.listen} is not served; "
+            "listen on localhost, or accept the risk with --vmm qemu"
+        )
+    _log.warning("Guests are emulated: about 15 times slower, and no security boundary")
+
+
+async def _run(
+    config: engine.EngineConfig,
+    backend: engine.Backend,
+    sockets: list[socket.socket],
+    context: ssl.SSLContext,
+    client: ClientFile,
+) -> None:
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
+    loop.set_default_executor(ThreadPoolExecutor(64))  # A kill must not queue behind slow disks.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, stop.set)
+    async with contextlib.AsyncExitStack() as stack:
+        database = await engine.Database.open(config.data_dir / "api.db", MIGRATIONS)
+        stack.push_async_callback(database.close)
+        credentials = Credentials(database, engine.read_or_make_key(config.data_dir / "token.key"))
+        await credentials.load()
+        opening = engine.open_engine(config, backend, built_in_recipes(), sandbox_variables)
+        services = Services(
+            await stack.enter_async_context(opening), credentials, database, client.domain
+        )
+        stack.push_async_callback(services.tasks.drain)
+        await _publish(config.data_dir, client, credentials)
+        await stack.enter_async_context(serving(Router(services), sockets, context))
+        _log.info('Ready at %s. For clients: eval "$(e2b-compat env)"', client.domain)
+        await stop.wait()
+        _log.info("Stopping")
+
+
+async def _publish(data_dir: Path, client: ClientFile, credentials: Credentials) -> None:
+    earlier, path = ClientFile.read(data_dir), data_dir / client_file.NAME
+    if earlier and credentials.team_of(earlier.api_key):
+        key = earlier.api_key
+    else:
+        key = await credentials.new_api_key(DEFAULT_TEAM)
+    # A start by root alone, as from systemd, leaves the file with the user who has it.
+    owner = (path.stat().st_uid if earlier else 0) or client_file.invoking_uid()
+    client = msgspec.structs.replace(client, api_key=key)
+    if client != earlier or owner != path.stat().st_uid:
+        engine.write_durably(path, msgspec.json.encode(client), owner=owner)
+
+
+@contextlib.contextmanager
+def _bound(host: str, port: int) -> Iterator[list[socket.socket]]:
+    """Bind at once, to fail before any long build. Nothing listens until the server is ready."""
+    with contextlib.ExitStack() as stack:
+        sockets: list[socket.socket] = []
+        # Resolvers give either loopback address for *.localhost.
+        for name in ("127.0.0.1", "::1") if host == "localhost" else (host,):
+            try:
+                family, _, _, _, address = socket.getaddrinfo(name, port, type=socket.SOCK_STREAM)[
+                    0
+                ]
+                sock = stack.enter_context(socket.socket(family))
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 120)
+                sock.bind(address)
+            except OSError as error:
+                if sockets and error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
+                    continue  # A host without IPv6.
+                raise UsageError(
+                    f"cannot listen on {name} port {port}: {error.strerror}; use --listen"
+                ) from None
+            sockets.append(sock)
+            port = sock.getsockname()[1]
+        yield sockets
