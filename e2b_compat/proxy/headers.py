@@ -61,4 +61,5 @@ def for_guest(
         headers.append((b"transfer-encoding", b"chunked"))
     if wants_websocket(request):
         headers += [(b"connection", b"Upgrade"), (b"upgrade", b"websocket")]
-    return headers
+    # As E2B's proxy spells them; some servers care.
+    return [(name.title(), value) for name, value in headers]

@@ -65,7 +65,7 @@ class Guest:
         self, request: wire.Message, *expected: type[Reply], idle_s: float | None = CALL_TIMEOUT_S
     ) -> AsyncGenerator[Reply]:
         """Yield the replies that come before `Done`."""
-        kinds: tuple[type[wire.Message | bytes], ...] = (wire.Done, *expected)
+        kinds: tuple[type, ...] = (wire.Done, *expected)
         async with self._channel() as channel:
             await channel.send(request)
             while True:

@@ -115,7 +115,10 @@ async def _launch(
             tools.locate("setpriv"), f"--reuid={uid}", f"--regid={uid}", "--clear-groups",
             "--no-new-privs", "--inh-caps=-all", "--bounding-set=-all",
             locate_qemu(), "-sandbox", _SECCOMP, "-nodefaults", "-no-user-config", "-no-reboot",
-            "-display", "none", "-serial", "stdio", "-accel", "tcg,tb-size=128",
+            "-display", "none", "-serial", "stdio",
+            # With a thread for each vCPU, QEMU 7 can run stale code after the guest's kernel
+            # patches itself, which panics it.
+            "-accel", "tcg,thread=single,tb-size=128",
             "-machine", f"{architecture().qemu_machine},memory-backend=ram,mem-merge=off",
             "-cpu", architecture().qemu_cpu, "-smp", str(shape.vcpus),
             "-m", f"{shape.memory_mib}M", "-object", memory,

@@ -1,0 +1,87 @@
+import os
+import shutil
+import socket
+import tempfile
+from pathlib import Path
+
+import hypothesis
+import pytest
+from e2b import AsyncSandbox, Sandbox
+
+from e2b_compat import tls
+from tests.support.server import Server
+from tests.support.waiting import PATIENCE
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+# No test can reach the SDK's default domain, or a server that the developer's shell names.
+for name in [name for name in os.environ if name.startswith("E2B_") or name == "SUDO_UID"]:
+    del os.environ[name]
+os.environ["E2B_DOMAIN"] = "nowhere.localhost:1"
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "ca_directory" in item.fixturenames:
+            item.add_marker("vm")
+
+
+@pytest.fixture(scope="session")
+def workspace():
+    """Unlike pytest's own temporary directory, it is open to other users."""
+    assert [name for _, name in socket.if_nameindex() if name.startswith(("e", "w"))] == [], (
+        "these tests run in a network namespace with no way out: use `make test ARGS=...`"
+    )
+    directory = Path(
+        os.environ.get("TEST_WORKSPACE") or tempfile.mkdtemp(prefix="e2b-compat-", dir="/var/tmp")
+    )
+    directory.chmod(0o755)
+    yield directory
+    shutil.rmtree(directory)
+
+
+@pytest.fixture(scope="session")
+def ca_directory(workspace):
+    _, ca = tls.issue_private(workspace / "tls", "e2b.localhost")
+    (workspace / "ca.pem").write_text(ca)
+    os.environ["SSL_CERT_FILE"] = str(workspace / "ca.pem")
+    return workspace / "tls"
+
+
+@pytest.fixture(scope="session")
+def shared_server(workspace, ca_directory):
+    server = Server(workspace / "shared", ca_directory)
+    yield server
+    server.remove()
+
+
+def use(server, monkeypatch):
+    """Point the SDK at `server` for one test, which must leave nothing behind and log no bug."""
+    if not server.running:
+        server.start()
+    logged_before = server.log.stat().st_size
+    monkeypatch.setenv("E2B_DOMAIN", server.domain)
+    monkeypatch.setenv("E2B_API_KEY", server.api_key)
+    yield server
+    server.clear()
+    log = server.log.read_bytes()[logged_before:].decode()
+    print(log)
+    assert "Traceback" not in log
+    server.assert_consistent()
+
+
+@pytest.fixture
+def server(shared_server, monkeypatch):
+    """A test may stop it or crash it. One that starts it with other flags stops it afterwards."""
+    yield from use(shared_server, monkeypatch)
+
+
+@pytest.fixture
+def sandbox(server):
+    return Sandbox.create(timeout=3600, request_timeout=60 * PATIENCE)
+
+
+@pytest.fixture
+async def async_sandbox(server):
+    return await AsyncSandbox.create(timeout=3600, request_timeout=60 * PATIENCE)

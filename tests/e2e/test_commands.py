@@ -1,0 +1,258 @@
+import asyncio
+import hashlib
+import time
+
+import pytest
+from e2b import (
+    AuthenticationException,
+    CommandExitException,
+    InvalidArgumentException,
+    NotFoundException,
+    PtySize,
+    Sandbox,
+    SandboxException,
+    TimeoutException,
+)
+
+from e2b_compat.envd_api.envelopes import envelope
+from tests.support.guest import listening, run_python, sh, succeeds
+from tests.support.waiting import eventually
+
+STREAM = {"Content-Type": "application/connect+json"}
+HTTPD = "/.runtime/bin/busybox httpd -f -p"
+
+
+@pytest.mark.quick
+def test_statuses_users_directories_and_variables(sandbox):
+    with pytest.raises(CommandExitException) as failure:
+        sandbox.commands.run("echo out; echo err > /dev/stderr; exit 3")
+    assert (failure.value.exit_code, failure.value.stdout, failure.value.stderr) == (
+        3,
+        "out\n",
+        "err\n",
+    )
+    with pytest.raises(CommandExitException) as failure:
+        sandbox.commands.run("kill -SEGV $$")
+    assert (failure.value.exit_code, failure.value.error) == (-1, "signal: segmentation fault")
+    with pytest.raises(CommandExitException) as failure:
+        sandbox.commands.run("true", shell="/no/such/shell")
+    assert failure.value.exit_code == 127
+    assert sh(sandbox, "echo $0", shell="bash") == "/usr/bin/bash"
+    assert sh(sandbox, "id -Gn; pwd") == "user sudo\n/home/user"
+    assert sh(sandbox, "id -Gn; pwd; echo $HOME", user="root") == "root\n/root\n/root"
+    assert sh(sandbox, 'pwd; echo "$A"', cwd="../..", envs={"A": "é\n$(x)"}) == "/\né\n$(x)"
+    assert (
+        sh(sandbox, "yes | head -1; echo ${PIPESTATUS[0]}; ls /proc/$$/fd; :") == "y\n141\n0\n1\n2"
+    )
+    with pytest.raises(AuthenticationException, match="invalid username: 'nobody2'"):
+        sh(sandbox, "true", user="nobody2")
+    with pytest.raises(InvalidArgumentException, match="/missing"):
+        sh(sandbox, "true", cwd="/missing")
+    with pytest.raises(InvalidArgumentException, match="NUL"):
+        sh(sandbox, "true\0")
+    with pytest.raises(InvalidArgumentException, match="too long"):
+        sh(sandbox, "#" * 200_000)
+
+
+def test_base_has_the_tools_that_e2bs_has(sandbox):
+    sandbox.files.write("main.c", 'int puts(const char *); int main() { puts("compiled"); }')
+    assert sh(sandbox, "gcc main.c && ./a.out; node -p 6*7; sudo whoami") == "compiled\n42\nroot"
+    assert succeeds(sandbox, "type python g++ make curl git npm yarn")
+    assert int(sh(sandbox, "df --output=avail -B1G / | tail -1")) > 10
+    info = "tiny-1.dist-info"
+    wheel = {"tiny.py": "NAME = 'tiny'", f"{info}/RECORD": ""}
+    wheel[f"{info}/METADATA"] = "Metadata-Version: 2.1\nName: tiny\nVersion: 1\n"
+    wheel[f"{info}/WHEEL"] = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+    sandbox.files.write_files(
+        [{"path": f"wheel/{path}", "data": data} for path, data in wheel.items()]
+    )
+    sh(
+        sandbox,
+        "cd wheel && python -m zipfile -c ../tiny-1-py3-none-any.whl * && pip install --no-index ../*.whl",
+    )
+    assert sh(sandbox, "python -c 'import tiny; print(tiny.__file__)'").startswith("/usr/local/")
+    assert "tun" in sh(sandbox, "sudo ip tuntap add t0 mode tun && cat /proc/modules")
+
+
+def test_git(sandbox):
+    sandbox.files.write("repo/file", "text")
+    sandbox.git.init("repo", initial_branch="main")
+    sandbox.git.add("repo")
+    sandbox.git.commit("repo", "First", author_name="Test", author_email="test@example.com")
+    sandbox.git.clone("/home/user/repo", "copy")
+    assert sandbox.git.status("copy").is_clean and sandbox.files.read("copy/file") == "text"
+
+
+def test_stdin_whole_and_streamed(sandbox):
+    data = bytes(range(256)) * 8192
+    handle = sandbox.commands.run("sha256sum", background=True, stdin=True)
+    sandbox.commands.send_stdin(handle.pid, data)
+    sandbox.commands.stream_input(handle.pid, iter([b"a", b"b"]))
+    sandbox.commands.close_stdin(handle.pid)
+    assert handle.wait().stdout.split()[0] == hashlib.sha256(data + b"ab").hexdigest()
+    closed = sandbox.commands.run("sleep 99", background=True)
+    with pytest.raises(SandboxException, match="stdin"):
+        sandbox.commands.send_stdin(closed.pid, "x")
+
+
+def test_streamed_input_acts_before_it_ends(sandbox):
+    handle = sandbox.commands.run(
+        'while read -r name; do : > "$name"; done', background=True, stdin=True
+    )
+
+    def lines():
+        yield "first\n"
+        eventually(lambda: sandbox.files.exists("first"))
+        yield "second\n"
+
+    sandbox.commands.stream_input(handle.pid, lines())
+    eventually(lambda: sandbox.files.exists("second"))
+
+
+@pytest.mark.quick
+def test_a_terminal_resizes_and_takes_ctrl_c(sandbox):
+    terminal, output = sandbox.pty.create(PtySize(rows=24, cols=80)), []
+    sandbox.pty.send_stdin(terminal.pid, b"stty size; sleep 1000\n")
+    eventually(lambda: succeeds(sandbox, "pgrep -x sleep"))
+    sandbox.pty.resize(terminal.pid, PtySize(rows=30, cols=100))
+    sandbox.pty.send_stdin(terminal.pid, b"\x03")
+    eventually(lambda: not succeeds(sandbox, "pgrep -x sleep"))
+    sandbox.pty.send_stdin(terminal.pid, b"stty size; exit\n")
+    assert terminal.wait(on_pty=output.append).exit_code == 0
+    assert b"24 80" in b"".join(output) and b"30 100" in b"".join(output)
+
+
+def test_u14_a_timeout_ends_the_process(sandbox):
+    with pytest.raises(TimeoutException):
+        sandbox.commands.run("sleep 20; touch finished", timeout=2)
+    assert sandbox.commands.list() == []
+    assert not succeeds(sandbox, "test -e finished || pgrep -x sleep")
+
+
+@pytest.mark.parametrize("ending", ["kill", "timeout"])
+def test_u15_children_end_with_their_command_and_daemons_do_not(sandbox, ending):
+    daemon = "setsid sh -c 'while echo tick; do sleep 0.2; done' ticker &"
+    handle = sandbox.commands.run(
+        f"{daemon} {HTTPD} 8000 & wait", background=True, timeout=6 if ending == "timeout" else 0
+    )
+    eventually(lambda: listening(sandbox, 8000))
+    if ending == "kill":
+        assert handle.kill() and not handle.kill()
+    with pytest.raises(CommandExitException if ending == "kill" else TimeoutException):
+        handle.wait()
+    eventually(lambda: not listening(sandbox, 8000))
+    assert succeeds(sandbox, "sleep 1; pgrep -f 'ticke[r]$'")
+
+
+@pytest.mark.parametrize(
+    ("ticks", "away_s"), [(6, 3), pytest.param(180, 120, marks=pytest.mark.soak)]
+)
+def test_u16_a_job_is_found_again_with_all_that_it_printed(sandbox, ticks, away_s):
+    job = f"read -r _; for n in $(seq {ticks}); do echo $n; sleep 1; done; exit 7"
+    handle = sandbox.commands.run(job, background=True, stdin=True, timeout=0)
+    handle.disconnect()
+    sandbox.commands.send_stdin(handle.pid, "\n")
+    time.sleep(away_s)
+    other = Sandbox.connect(sandbox.sandbox_id)
+    with pytest.raises(CommandExitException) as failure:
+        other.commands.connect(handle.pid, timeout=0).wait()
+    assert (failure.value.exit_code, failure.value.stdout.split()) == (
+        7,
+        [str(n + 1) for n in range(ticks)],
+    )
+
+
+def test_unheard_output_is_bounded_and_the_exit_waits(sandbox):
+    handle = sandbox.commands.run("read -r _; seq 1000000", background=True, stdin=True, timeout=0)
+    handle.disconnect()
+    sandbox.commands.send_stdin(handle.pid, "\n")
+    eventually(lambda: not sandbox.commands.list(), timeout=120)
+    output = sandbox.commands.connect(handle.pid).wait().stdout
+    assert output.endswith("999999\n1000000\n") and 2**20 <= len(output) <= 2**20 + 2**17
+    with pytest.raises(NotFoundException):
+        sandbox.commands.connect(99999)
+
+
+def test_u18_a_greedy_process_dies_and_the_sandbox_lives(sandbox):
+    for _ in range(4):
+        sandbox.commands.run("while :; do :; done", background=True, timeout=0)
+    greedy = run_python(sandbox, "hoard = []\nwhile True: hoard.append(b'x' * 2**20)")
+    while any(process.pid == greedy.pid for process in sandbox.commands.list()):
+        sandbox.files.write("alive", "yes")
+        assert sh(sandbox, "cat alive") == "yes"
+    with pytest.raises(CommandExitException, match="code -1"):
+        greedy.wait()
+    assert len(sandbox.commands.list()) == 4
+
+
+async def test_u19_120_commands_run_at_once(async_sandbox):
+    await async_sandbox.commands.run("mkfifo nap")
+    waiting = "until [ -e go ]; do read -rt 2 <> nap; done; echo went"
+    run = async_sandbox.commands.run
+    handles = await asyncio.gather(
+        *(run(waiting, background=True, timeout=0, request_timeout=300) for _ in range(120))
+    )
+    assert len(await async_sandbox.commands.list()) == 120
+    await async_sandbox.files.write("go", "")
+    assert [(await handle.wait()).stdout for handle in handles] == ["went\n"] * 120
+
+
+def test_a_kill_mid_command_raises_what_e2b_raises(sandbox):
+    handle = sandbox.commands.run("sleep 99", background=True)
+    sandbox.kill()
+    with pytest.raises(TimeoutException, match="sandbox was killed or reached its end of life"):
+        handle.wait()
+
+
+def test_the_rpc_details_that_the_python_sdk_does_not_use(server, sandbox):
+    def unary(method, **options):
+        return server.envd(sandbox, "POST", f"/process.Process/{method}", **options).json()
+
+    start = envelope({"process": {"cmd": "sleep", "args": ["2"]}, "tag": "nap", "future": {}})
+    reply = server.envd(
+        sandbox,
+        "POST",
+        "/process.Process/Start",
+        {**STREAM, "Keepalive-Ping-Interval": "1"},
+        content=start,
+    )
+    order = [
+        reply.content.index(part)
+        for part in (b'"start"', b'"keepalive"', b'"end"', envelope({}, 2))
+    ]
+    assert order == sorted(order)
+    by_tag = server.envd(
+        sandbox,
+        "POST",
+        "/process.Process/Connect",
+        STREAM,
+        content=envelope({"process": {"tag": "nap"}}),
+    )
+    assert b"exit status 0" in by_tag.content
+    assert unary("Teleport", json={})["code"] == "unimplemented"
+    assert (
+        unary("SendSignal", json={"process": {"pid": 1}, "signal": "SIGNAL_SIGTERM"})["code"]
+        == "not_found"
+    )
+    assert unary("SendInput", json={"process": {"pid": -1}})["code"] == "invalid_argument"
+    assert (
+        "content type"
+        in unary("List", content=b"", headers={"Content-Type": "application/proto"})["message"]
+    )
+    cut = server.envd(sandbox, "POST", "/process.Process/Start", STREAM, content=start[:-1])
+    assert b"middle of a message" in cut.content
+
+
+def test_the_daemon_survives_a_wrecked_root_filesystem_and_its_own_death(sandbox):
+    sh(sandbox, "rm -rf /usr/bin/python3* /usr/lib/python3.* /usr/bin/bash", user="root")
+    with pytest.raises(TimeoutException):
+        sh(sandbox, "kill -9 $PPID; sleep 9", user="root")
+    time.sleep(0.5)
+
+    def answer():
+        try:
+            return sh(sandbox, "echo $E2B_SANDBOX_ID $USER")
+        except TimeoutException:
+            return None
+
+    assert eventually(answer) == f"{sandbox.sandbox_id} user"

@@ -1,0 +1,199 @@
+import asyncio
+import hashlib
+import random
+import tempfile
+
+import httpx
+import pytest
+from e2b import (
+    AsyncSandbox,
+    FileNotFoundException,
+    FilesystemEventType,
+    FileType,
+    InvalidArgumentException,
+    NotEnoughSpaceException,
+)
+
+from tests.support.guest import sh
+from tests.support.server import trusting
+from tests.support.waiting import eventually
+
+
+@pytest.mark.quick
+def test_entries(sandbox):
+    files, odd = sandbox.files, 'a "b" \\ é;%41&.txt'
+    written = files.write_files(
+        [{"path": f"top/sub/{odd}", "data": "1"}, {"path": "~/top/z", "data": b""}]
+    )
+    assert [each.path for each in written] == [f"/home/user/top/sub/{odd}", "/home/user/top/z"]
+    assert files.read(f"top/sub/{odd}") == "1"
+    sh(sandbox, r"ln -s sub top/link; touch top/$'\xff'; mkfifo top/fifo")
+    assert [each.name for each in files.list("top", depth=2)] == ["link", "sub", odd, "z", "\ufffd"]
+    link, sub = files.get_info("top/link"), files.get_info("top/sub")
+    assert (link.type, link.symlink_target, link.permissions) == (
+        FileType.DIR,
+        sub.path,
+        "Lrwxrwxrwx",
+    )
+    assert (sub.owner, sub.group, sub.mode, sub.permissions) == (
+        "user",
+        "user",
+        0o755,
+        "drwxr-xr-x",
+    )
+    assert files.make_dir("new/dir") and not files.make_dir("new/dir")
+    assert files.rename("top/z", "other/z").path == "/home/user/other/z"
+    assert files.read("top/fifo") == "" and "MemTotal" in files.read("/proc/meminfo")
+    files.remove("top/link")
+    assert files.exists("top/sub") and not files.exists("other/z/below")
+    files.remove("top")
+    files.remove("top")
+    for missing in (files.read, files.get_info, files.list, files.watch_dir):
+        with pytest.raises(FileNotFoundException):
+            missing("top")
+    for wrong in (
+        lambda: files.read("new"),
+        lambda: files.write("new", "x" * 2**22),
+        lambda: files.write("other/z/x", ""),
+    ):
+        with pytest.raises(InvalidArgumentException, match="directory"):
+            wrong()
+
+
+def test_a_long_listing_arrives_whole(sandbox):
+    sh(sandbox, "mkdir many; cd many; seq -w 3000 | xargs touch")
+    assert [each.name for each in sandbox.files.list("many")] == [
+        f"{n + 1:04}" for n in range(3000)
+    ]
+
+
+@pytest.mark.parametrize("size", [0, 20_000, 130_000, 200_000_000])
+def test_u20_random_bytes_go_in_and_out(sandbox, size):
+    data = random.Random(size).randbytes(size)
+    digest = hashlib.sha256(data).hexdigest()
+    with tempfile.TemporaryFile() as file:
+        file.write(data)
+        file.seek(0)
+        sandbox.files.write("blob", file if size > 10**6 else data, request_timeout=300)
+    assert sh(sandbox, "sha256sum blob").split()[0] == digest
+    assert (
+        hashlib.sha256(sandbox.files.read("blob", format="bytes", request_timeout=300)).hexdigest()
+        == digest
+    )
+    assert (
+        hashlib.sha256(b"".join(sandbox.files.read("blob", format="stream"))).hexdigest() == digest
+    )
+    with pytest.raises(FileNotFoundException):
+        sandbox.files.read("missing", format="stream")
+
+
+def test_gzip_metadata_and_a_full_disk(sandbox):
+    sandbox.files.write("f", "x" * 10**6, gzip=True, metadata={"Author": "a b"})
+    assert sandbox.files.read("f", gzip=True) == "x" * 10**6
+    assert sandbox.files.rename("f", "g").metadata == {"author": "a b"}
+    sandbox.files.write("g", "y")
+    assert not sandbox.files.get_info("g").metadata
+    sh(sandbox, "mount -t tmpfs -o size=1M small /mnt", user="root")
+    with pytest.raises(NotEnoughSpaceException):
+        sandbox.files.write("/mnt/big", bytes(2**23))
+
+
+def test_ranges_and_conditions(server, sandbox):
+    content = random.Random(1).randbytes(600_000)
+    sandbox.files.write("f.png", content)
+
+    def get(**headers):
+        return server.envd(
+            sandbox,
+            "GET",
+            "/files?path=f.png",
+            {name.replace("_", "-"): value for name, value in headers.items()},
+        )
+
+    for text, expected in (
+        ("2-4", content[2:5]),
+        ("262000-", content[262000:]),
+        ("-3", content[-3:]),
+    ):
+        reply = get(range=f"bytes={text}")
+        assert (reply.status_code, reply.content) == (206, expected)
+    assert get(range="bytes=-3").headers["content-range"] == "bytes 599997-599999/600000"
+    assert get(range="bytes=600000-").status_code == 416
+    whole = get()
+    assert whole.headers["content-type"] == "image/png"
+    assert get(if_modified_since=whole.headers["last-modified"]).status_code == 304
+
+
+@pytest.mark.parametrize(
+    ("headers", "body", "cause"),
+    [
+        ({"Content-Type": "text/plain"}, b"x", "multipart/form-data"),
+        ({"Content-Type": "multipart/form-data"}, b"x", "boundary"),
+        (
+            {"Content-Type": "multipart/form-data; boundary=b"},
+            b"--b\r\n" + b"h" * 10**6,
+            "multipart",
+        ),
+        (
+            {"Content-Type": "application/octet-stream", "Content-Encoding": "gzip"},
+            b"plain",
+            "gzip",
+        ),
+        ({"Content-Type": "application/octet-stream", "X-Metadata-A": "x" * 5000}, b"", "metadata"),
+    ],
+    ids=range(5),
+)
+def test_a_bad_upload_names_its_cause(server, sandbox, headers, body, cause):
+    reply = server.envd(sandbox, "POST", "/files?path=f", headers, content=body).json()
+    assert reply["code"] == 400 and cause in reply["message"]
+
+
+def test_signed_urls_open_one_operation_on_one_path(sandbox):
+    with httpx.Client(verify=trusting(), trust_env=False) as client:
+        upload, download = (
+            sandbox.upload_url("a b", use_signature_expiration=60),
+            sandbox.download_url("a b"),
+        )
+        assert client.post(upload, files={"file": ("ignored", b"content")}).status_code == 200
+        assert client.get(download).content == b"content"
+        assert client.get(upload).json()["message"] == "invalid signature"
+        assert client.post(download, files={"file": b""}).status_code == 401
+        assert (
+            client.get(httpx.URL(download).copy_set_param("path", "/etc/shadow")).status_code == 401
+        )
+        assert (
+            "expired" in client.get(sandbox.download_url("a b", use_signature_expiration=-5)).text
+        )
+
+
+def test_an_upload_is_three_events(sandbox):
+    sandbox.files.make_dir("w")
+    watch = sandbox.files.watch_dir("w", include_entry=True)
+    sandbox.files.write("w/f", "x")
+    events = watch.get_new_events()
+    assert [each.type.value for each in events] == ["create", "chmod", "write"]
+    assert events[-1].entry.size == 1
+    sandbox.files.rename("w/f", "w/g")
+    assert [(each.name, each.type.value) for each in watch.get_new_events()] == [
+        ("f", "rename"),
+        ("g", "create"),
+    ]
+    watch.stop()
+
+
+async def test_u22_recursive_watches_report_relative_paths(sandbox):
+    sandbox.files.make_dir("w")
+    polled, streamed = sandbox.files.watch_dir("w", recursive=True), []
+    streaming = await (await AsyncSandbox.connect(sandbox.sandbox_id)).files.watch_dir(
+        "w", streamed.append, recursive=True
+    )
+    sandbox.files.write("w/a/b/file", "x")
+    sh(sandbox, "mv w/a w/c; sleep 0.5; touch w/c/b/later")
+
+    def created(events):
+        return [each.name for each in events if each.type is FilesystemEventType.CREATE]
+
+    expected = ["a", "a/b", "a/b/file", "c", "c/b/later"]
+    assert created(polled.get_new_events()) == expected
+    await asyncio.to_thread(eventually, lambda: created(streamed) == expected)
+    await streaming.stop()

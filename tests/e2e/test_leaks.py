@@ -1,0 +1,67 @@
+import asyncio
+import contextlib
+import os
+import random
+from pathlib import Path
+
+from e2b import AsyncSandbox
+
+from tests.support.waiting import eventually
+
+
+def children(pid):
+    return [
+        path.read_text()
+        for path in Path(f"/proc/{pid}/task").glob("*/children")
+        if path.read_text()
+    ]
+
+
+def connections(server):
+    """Open client connections, which the SDK pools."""
+    rows = [
+        line.split()
+        for name in ("tcp", "tcp6")
+        for line in Path("/proc/net", name).read_text().splitlines()[1:]
+    ]
+    return {f"socket:[{row[9]}]" for row in rows if int(row[1].split(":")[1], 16) == server.port}
+
+
+def holdings(server):
+    clients = connections(server)
+    return {
+        "descriptors": sorted(
+            name.partition("[")[0] for name in server.descriptors() if name not in clients
+        ),
+        "children": children(server.process.pid),
+        "cgroups": server.cgroups(),
+        "files": sorted(os.fspath(path) for path in server.data.rglob("*")),
+        "mounts": Path("/proc/self/mounts").read_text().count(str(server.data)),
+    }
+
+
+async def test_200_creates_and_kills_some_cancelled_leave_nothing(server):
+    draw, lanes, cancelled = random.Random(7), asyncio.Semaphore(3), 0
+
+    async def cycle(number):
+        nonlocal cancelled
+        async with lanes:
+            creating = asyncio.create_task(AsyncSandbox.create(timeout=3600, request_timeout=300))
+            if number % 4 == 1:
+                await asyncio.sleep(draw.uniform(0.01, 0.1))
+                cancelled += creating.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                sandbox = await creating
+                if number % 10 == 0:
+                    await sandbox.commands.run("sleep 99", background=True)
+                assert await sandbox.kill()
+
+    server.restart()
+    await cycle(0)
+    await asyncio.sleep(1)
+    before = holdings(server)
+    await asyncio.gather(*map(cycle, range(200)))
+    assert cancelled > 25
+    with contextlib.suppress(AssertionError):
+        await asyncio.to_thread(eventually, lambda: holdings(server) == before)
+    assert holdings(server) == before and not server.listed()

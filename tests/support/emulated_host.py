@@ -1,0 +1,92 @@
+"""A host with working KVM, for machines that have none.
+
+QEMU emulates AMD's virtualization extensions, so a guest of it can run Firecracker. It sees this
+machine's files through a read-only mount under an overlay, and has no network. It proves
+behaviour, never speed.
+"""
+
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+from engine.host import tools
+from engine.images.parts import build_parts, guest_packages
+from engine.vmm.qemu import emulated_kernel_arguments, locate_qemu
+from tests.support.assets import CACHE
+from tests.support.waiting import eventually
+
+MEMORY_MIB = 4096
+INIT = """#!/bin/busybox sh
+/bin/busybox --install -s /bin
+mkdir -p /proc /sys /dev /lower /scratch /host
+mount -t proc proc /proc
+mount -t devtmpfs dev /dev
+for module in virtio_blk overlay xfs tun kvm-amd; do modprobe $module; done
+mount -t virtiofs -o ro host /lower
+mount -t tmpfs scratch /scratch
+mkdir /scratch/upper /scratch/work
+mount -t overlay -o lowerdir=/lower,upperdir=/scratch/upper,workdir=/scratch/work host /host
+mount -t proc proc /host/proc
+mount -t sysfs sys /host/sys
+mount -t devtmpfs dev /host/dev
+mount -t cgroup2 -o favordynmods cgroup2 /host/sys/fs/cgroup
+ip link set lo up
+ulimit -n 20000
+cp /job /bin/busybox /host/
+# The jailer's pivot_root needs a real root, not a chroot.
+exec switch_root /host /busybox sh -c '/bin/sh /job; echo "job ended with $?"; /busybox reboot -f'
+"""
+
+
+def run_in_emulated_host(job, disk, workspace, timeout):
+    """Run the shell script `job` with `disk` as /dev/vda. Return whether it passed, and its output."""
+    workspace.mkdir()
+    socket, console = workspace / "fs.sock", workspace / "console"
+    virtiofsd = next(
+        filter(Path.exists, map(Path, ("/usr/libexec/virtiofsd", "/usr/lib/qemu/virtiofsd")))
+    )
+    with_us = ["setpriv", "--pdeathsig", "KILL"]
+    sharing = [
+        *with_us,
+        virtiofsd,
+        f"--socket-path={socket}",
+        "-o",
+        "source=/,cache=always,sandbox=chroot",
+    ]
+    # fmt: off
+    machine = [
+        *with_us, locate_qemu(), "-nodefaults", "-no-reboot", "-display", "none",
+        "-accel", "tcg,tb-size=1024", "-cpu", "max", "-smp", "1", "-m", str(MEMORY_MIB),
+        "-object", f"memory-backend-memfd,id=ram,size={MEMORY_MIB}M,share=on",
+        "-machine", "q35,memory-backend=ram", "-serial", f"file:{console}",
+        "-chardev", f"socket,id=fs,path={socket}", "-device", "vhost-user-fs-pci,chardev=fs,tag=host",
+        "-drive", f"file={disk},format=raw,if=virtio,cache=unsafe",
+        "-kernel", build_parts(CACHE)["kernel"], "-initrd", make_initramfs(job, workspace),
+        "-append", f"{emulated_kernel_arguments()} quiet panic=-1",
+    ]
+    # fmt: on
+    with subprocess.Popen(sharing, stderr=subprocess.DEVNULL) as share:
+        try:
+            eventually(socket.exists)
+            subprocess.run(machine, stdin=subprocess.DEVNULL, timeout=timeout, check=True)
+        except subprocess.TimeoutExpired:
+            pass  # The output shows how far it came.
+        finally:
+            share.kill()
+    output = console.read_text(errors="replace")
+    return "job ended with 0" in output, output
+
+
+def make_initramfs(job, workspace):
+    packages, tree = guest_packages(CACHE), workspace / "initramfs"
+    modules = shutil.copytree(packages / "usr/lib/modules", tree / "lib/modules", symlinks=True)
+    (tree / "bin").mkdir()
+    busybox = shutil.copy(packages / "usr/bin/busybox", tree / "bin")
+    tools.run([busybox, "depmod", "-b", tree, next(modules.iterdir()).name])
+    (tree / "job").write_text(job)
+    (tree / "init").write_text(INIT)
+    (tree / "init").chmod(0o755)
+    command = f"find . | {shlex.quote(busybox)} cpio -o -H newc > ../initramfs.cpio"
+    tools.run(["sh", "-c", command], cwd=tree)
+    return workspace / "initramfs.cpio"

@@ -1,0 +1,13 @@
+"""Fetches what the tests need, then runs a command in a network namespace with no way out."""
+
+import os
+import subprocess
+import sys
+
+from engine.host.syscalls import unshare_network
+from tests.support.assets import fetch_all
+
+fetch_all()
+unshare_network()
+subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+os.execvp(sys.argv[1], sys.argv[1:])

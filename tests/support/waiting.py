@@ -1,0 +1,13 @@
+import os
+import time
+
+# Inside the emulated host of the Firecracker lane, everything takes longer.
+PATIENCE = float(os.environ.get("TEST_PATIENCE", 1))
+
+
+def eventually(condition, timeout=30, interval=0.05):
+    deadline = time.monotonic() + timeout * PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still {result!r} after {timeout * PATIENCE} s"
+        time.sleep(interval * PATIENCE)
+    return result
