@@ -1,12 +1,15 @@
 """What a client on this machine needs to reach the server, and the variables that say so."""
 
+import contextlib
 import hashlib
+import http.client
 import os
 import re
 import socket
 import ssl
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -41,19 +44,43 @@ class ClientFile(msgspec.Struct, frozen=True):
         except msgspec.MsgspecError:
             raise UsageError(f"{path} is damaged; delete it and restart the server") from None
 
-    def server_answers(self) -> bool:
+    @classmethod
+    def require(cls, data_dir: Path) -> "ClientFile":
+        client = cls.read(data_dir)
+        if client is None:
+            raise UsageError(f"no server has started in {data_dir}; run: sudo e2b-compat serve")
+        return client
+
+    def connect(self) -> ssl.SSLSocket:
+        """By address, so that no name need resolve."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         if self.ca:  # Tells this data directory's server from another on the same port.
             context.load_verify_locations(cadata=self.ca)
         else:
             context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-        name = "api." + self.domain.partition(":")[0]
+        with socket.create_connection((self.host, self.port), timeout=10) as sock:
+            return context.wrap_socket(sock, server_hostname="api." + self.domain.partition(":")[0])
+
+    def server_answers(self) -> bool:
         try:
-            with socket.create_connection((self.host, self.port), timeout=10) as sock:
-                context.wrap_socket(sock, server_hostname=name).close()
+            self.connect().close()
         except OSError:
             return False
         return True
+
+    def get(self, path: str) -> Any:
+        connection = http.client.HTTPConnection(f"api.{self.domain}")
+        try:
+            connection.sock = self.connect()
+        except OSError:
+            raise UsageError(f"no server answers at {self.domain}") from None
+        with contextlib.closing(connection):
+            connection.request("GET", path, headers={"X-API-Key": self.api_key})
+            response = connection.getresponse()
+            body = msgspec.json.decode(response.read())
+        if response.status != 200:
+            raise UsageError(body["message"])
+        return body
 
     def variables(
         self, data_dir: Path, environment: Mapping[str, str] = os.environ

@@ -32,7 +32,17 @@ def engine_config(settings: Settings) -> engine.EngineConfig:
     def path(text: str | None) -> Path | None:
         return Path(text).resolve() if text else None
 
+    try:
+        egress = engine.make_egress_config(
+            exceptions=settings.egress_allow,
+            blocked=settings.egress_block,
+            passthrough=settings.egress_passthrough,
+            resolvers=settings.egress_resolvers,
+        )
+    except engine.InvalidRequest as error:
+        raise UsageError(f"an egress setting is wrong: {error}") from None
     return engine.EngineConfig(
+        egress=egress,
         data_dir=settings.data_path,
         cache_dir=path(settings.cache_dir) or settings.data_path / "cache",
         vmm=settings.vmm,
@@ -62,6 +72,7 @@ def serve(settings: Settings) -> None:
     config = engine_config(settings)
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A dump would hold secrets.
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Interrupts a build cleanly.
     with engine.claim_directory(config.data_dir), _bound(*settings.address) as sockets:
         domain = settings.public_domain(sockets[0].getsockname()[1])

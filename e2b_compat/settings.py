@@ -50,6 +50,18 @@ class Settings(msgspec.Struct, frozen=True):
         Annotated[int, Meta(ge=2048, le=2**32)] | None,
         Meta(description="of the XFS image when it is first made, if not 90 percent of free space"),
     ] = None
+    egress_allow: Annotated[
+        list[str], Meta(description="private networks that sandboxes may reach: CIDR[:PORT],...")
+    ] = []
+    egress_block: Annotated[
+        list[str], Meta(description="more networks that none may reach, such as a NAT address")
+    ] = []
+    egress_passthrough: Annotated[
+        list[str], Meta(description="allowed names whose TLS is not intercepted; weaker")
+    ] = []
+    egress_resolvers: Annotated[
+        list[str], Meta(description="DNS servers for sandboxes, if not the host's")
+    ] = []
 
     @property
     def data_path(self) -> Path:
@@ -92,7 +104,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     for field in msgspec.structs.fields(Settings):
         text = typing.get_args(_TYPES[field.name])[-1].description
         group.add_argument(
-            flag(field.name), help=f"{text} (default: {field.default})" if field.default else text
+            flag(field.name),
+            help=f"{text} (default: {field.default})"
+            if isinstance(field.default, str | int | float)
+            else text,
         )
 
 
@@ -141,6 +156,8 @@ def _read_file(path: Path) -> dict[str, object]:
 
 
 def _convert(name: str, value: object, place: str, *, strict: bool) -> object:
+    if isinstance(value, str) and not strict and name.startswith("egress_"):
+        value = value.replace(",", " ").split()
     try:
         return msgspec.convert(value, _TYPES[name], strict=strict)
     except (msgspec.ValidationError, UnicodeError) as error:

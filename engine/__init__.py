@@ -1,9 +1,13 @@
 """MicroVM sandboxes, whatever API is put in front of them. This module is the public API."""
 
+from engine import certificates
 from engine.assembly import Engine, open_engine
 from engine.catalog import Reference, Tagged
 from engine.config import EngineConfig, VmmChoice
+from engine.egress.messages import Decision
+from engine.egress.validation import make_egress, make_egress_config
 from engine.errors import (
+    AlreadyExists,
     CheckpointUnusable,
     EngineError,
     GuestPaused,
@@ -20,8 +24,20 @@ from engine.errors import (
     StoreFull,
 )
 from engine.guest.client import Guest, ProcessEvent
+from engine.hop_by_hop import Headers, end_to_end
 from engine.images.recipes import Recipe, build_disk
-from engine.records import Egress, Ingress, OnTimeout, Options, SandboxRecord, State
+from engine.records import (
+    Egress,
+    Environment,
+    Ingress,
+    Injection,
+    OnTimeout,
+    Options,
+    SandboxRecord,
+    Secret,
+    SecretReference,
+    State,
+)
 from engine.requirements import Finding, check_host
 from engine.sandbox import LogEntry, Sample, Sandbox
 from engine.sandboxes import SavedUnresponsive
@@ -29,27 +45,34 @@ from engine.store.database import Database
 from engine.store.directory import DirectoryInUse, claim_directory
 from engine.store.files import read_or_make_key, write_durably
 from engine.tasks import Tasks
+from engine.vault import RANDOM_HANDLE_PREFIX
 from engine.vmm.selection import Backend, choose_backend
 from envd import wire
 
 __all__ = [
+    "RANDOM_HANDLE_PREFIX",
+    "AlreadyExists",
     "Backend",
     "CheckpointUnusable",
     "Database",
+    "Decision",
     "DirectoryInUse",
     "Egress",
     "Engine",
     "EngineConfig",
     "EngineError",
+    "Environment",
     "Finding",
     "Guest",
     "GuestPaused",
     "GuestRefusal",
     "GuestUnavailable",
     "GuestUnresponsive",
+    "Headers",
     "HostError",
     "HostFull",
     "Ingress",
+    "Injection",
     "InvalidRequest",
     "LogEntry",
     "NotFound",
@@ -64,6 +87,8 @@ __all__ = [
     "SandboxPaused",
     "SandboxRecord",
     "SavedUnresponsive",
+    "Secret",
+    "SecretReference",
     "ShuttingDown",
     "State",
     "StoreFull",
@@ -71,9 +96,13 @@ __all__ = [
     "Tasks",
     "VmmChoice",
     "build_disk",
+    "certificates",
     "check_host",
     "choose_backend",
     "claim_directory",
+    "end_to_end",
+    "make_egress",
+    "make_egress_config",
     "open_engine",
     "read_or_make_key",
     "wire",

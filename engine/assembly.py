@@ -10,10 +10,16 @@ from dataclasses import dataclass
 from engine import restart
 from engine.catalog import Catalog
 from engine.config import EngineConfig
+from engine.egress.authority import Authorities
+from engine.egress.messages import Plan
+from engine.egress.mirrors import load_mirrors
+from engine.egress.policy import Policy
+from engine.egress.supervisor import Gateway
 from engine.errors import HostError
-from engine.fleet import Fleet, explained
+from engine.fleet import Fleet, explained, gateway_uid, host_name
 from engine.host.volume import Volume
 from engine.images.recipes import Recipe, build_disk
+from engine.records import Egress, SandboxRecord
 from engine.sandboxes import Sandboxes
 from engine.store import files
 from engine.store.checkpoints import CheckpointStore
@@ -22,6 +28,7 @@ from engine.store.tables import Tables
 from engine.tasks import Tasks
 from engine.transitions import Transitions, VariablesOf
 from engine.usage import UsageSampler
+from engine.vault import Vault
 from engine.vmm.selection import Backend
 
 _log = logging.getLogger(__name__)
@@ -31,6 +38,12 @@ _log = logging.getLogger(__name__)
 class Engine:
     sandboxes: Sandboxes
     catalog: Catalog
+    vault: Vault
+    _gateway: Gateway
+
+    def uninspected_names(self, egress: Egress) -> list[str]:
+        """The operator's passthrough names that `egress` lets a sandbox use."""
+        return Policy(egress, self._gateway.site).passthrough_in_effect()
 
 
 @contextlib.asynccontextmanager
@@ -50,13 +63,27 @@ async def open_engine(
             stack.push_async_callback(tables.close)
             store = CheckpointStore(volume, files.read_or_make_key(config.data_dir / "store.key"))
             parts = await asyncio.to_thread(import_parts, volume.root, backend.parts)
-            fleet = Fleet(config, store, volume.root / "vms", backend.platform, parts)
+            authorities = Authorities(config.data_dir / "egress-ca")
+            vault_key = files.read_or_make_key(config.data_dir / "secrets.key")
+            mirrors = await asyncio.to_thread(load_mirrors, config.data_dir / "mirrors")
+            gateway = Gateway(
+                config.egress, mirrors, host_name(config.data_dir), gateway_uid(config.data_dir)
+            )
+            fleet = Fleet(config, store, volume.root / "vms", backend.platform, parts, gateway)
             stack.callback(fleet.close)
+            await stack.enter_async_context(gateway.running())
+
+        def plan_of(record: SandboxRecord) -> Plan:
+            egress, authority = record.options.egress, authorities.pem(record.environment.authority)
+            return Plan(egress, vault.values_for(record.owner, egress), authority)
 
         tasks = Tasks()
+        vault = Vault(tables.secrets, vault_key, tasks, gateway.update_owner)
         collector = _Collector(store, tables, tasks)
-        catalog = Catalog(tables, store, fleet, tasks, collector.request)
-        transitions = Transitions(tables, store, fleet, tasks, variables_of, collector.request)
+        catalog = Catalog(tables, store, fleet, tasks, authorities, collector.request)
+        transitions = Transitions(
+            tables, store, fleet, tasks, variables_of, plan_of, collector.request
+        )
         for loop in (fleet.watch(), UsageSampler(transitions.sandboxes).run()):
             stack.callback(asyncio.create_task(loop).cancel)
         stack.push_async_callback(tasks.drain)
@@ -69,7 +96,7 @@ async def open_engine(
                     recipe, functools.partial(build_disk, config.cache_dir, recipe)
                 )
         collector.request()
-        yield Engine(Sandboxes(tables, store, catalog, transitions, tasks), catalog)
+        yield Engine(Sandboxes(tables, store, catalog, transitions, tasks), catalog, vault, gateway)
 
 
 async def _open_tables(config: EngineConfig, volume: Volume) -> Tables:

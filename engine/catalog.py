@@ -12,6 +12,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from engine import certificates
+from engine.egress import guest_trust
+from engine.egress.authority import Authorities
 from engine.errors import CheckpointUnusable, InvalidRequest, NotFound
 from engine.fleet import Fleet
 from engine.guest import rituals
@@ -66,10 +69,14 @@ class Catalog:
         store: CheckpointStore,
         fleet: Fleet,
         tasks: Tasks,
+        authorities: Authorities,
         collect_garbage: Callable[[], None],
     ) -> None:
         self._tables, self._store, self._fleet, self._tasks = tables, store, fleet, tasks
         self._templates, self._collect_garbage = tables.templates, collect_garbage
+        self._authorities = authorities
+        # A booted checkpoint is of use only while this stays the same.
+        self._fingerprint = f"{fleet.fingerprint}-{authorities.current}"
         self._changing = asyncio.Lock()
         self._booting: dict[tuple[str, Shape], asyncio.Task[None]] = {}
         self._in_use: collections.Counter[str] = collections.Counter()
@@ -165,9 +172,7 @@ class Catalog:
         with contextlib.ExitStack() as stack:
             if old and old.recipe_key == recipe.key and await self._load(old.checkpoint_id):
                 checkpoint_id = old.checkpoint_id
-                booted = {
-                    key: each for key, each in old.booted.items() if self._fleet.fingerprint in key
-                }
+                booted = {key: each for key, each in old.booted.items() if self._fingerprint in key}
             else:
                 disk = await asyncio.to_thread(build_disk)
                 draft = stack.enter_context(self._store.draft())
@@ -179,7 +184,7 @@ class Catalog:
                 checkpoint_id=checkpoint_id,
                 shape=recipe.shape,
                 has_memory=False,
-                environment=recipe.environment,
+                environment=replace(recipe.environment, authority=self._authorities.current),
                 created_at=time.time(),
                 recipe_key=recipe.key,
                 warm_up=recipe.warm_up,
@@ -190,7 +195,7 @@ class Catalog:
 
     async def booted(self, template_id: str, shape: Shape) -> Checkpoint:
         """Return a built-in template's memory checkpoint for `shape`, made at the first call."""
-        key = f"{shape.vcpus}x{shape.memory_mib}@{self._fleet.fingerprint}"
+        key = f"{shape.vcpus}x{shape.memory_mib}@{self._fingerprint}"
         while True:
             checkpoint_id = self._templates.rows[template_id].builds[DEFAULT_TAG].booted.get(key)
             if checkpoint_id and (checkpoint := await self._load(checkpoint_id)):
@@ -215,9 +220,11 @@ class Catalog:
         environment = build.environment
         identity = wire.Identity("", environment.variables, environment.user, environment.workdir)
         with progress(f"Booting the {template.name} template with {shape}"):
-            machine = await self._fleet.start(disk, identity, boot_as=shape)
+            machine = await self._fleet.start(disk, identity, None, boot_as=shape)
             try:
-                await rituals.warm_up(machine.guest, build.warm_up)
+                ca = certificates.public_part(self._authorities.pem(environment.authority))
+                await rituals.run_script(machine.guest, guest_trust.INSTALL, "root", CA=ca)
+                await rituals.run_script(machine.guest, build.warm_up)
                 await rituals.flush(machine.guest)
                 saving = self._fleet.checkpoint(machine, _BUILT_IN, memory=True, keep_frozen=True)
                 async with saving as checkpoint, self._changing:

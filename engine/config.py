@@ -8,6 +8,16 @@ VmmChoice = Literal["auto", "firecracker", "qemu"]
 
 
 @dataclass(frozen=True)
+class EgressConfig:
+    """The operator's part of the egress policy. Networks and names are in canonical form."""
+
+    exceptions: tuple[tuple[str, int | None], ...] = ()
+    blocked: tuple[str, ...] = ()
+    passthrough: tuple[str, ...] = ()
+    resolvers: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class EngineConfig:
     data_dir: Path
     cache_dir: Path
@@ -17,3 +27,4 @@ class EngineConfig:
     memory_overcommit: float = 1.0
     max_sandboxes: int = 1000
     store_size_mib: int | None = None
+    egress: EgressConfig = EgressConfig()

@@ -13,6 +13,10 @@ class NotFound(EngineError):
     pass
 
 
+class AlreadyExists(EngineError):
+    pass
+
+
 class SandboxPaused(EngineError):
     """The operation needs a running sandbox."""
 

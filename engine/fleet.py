@@ -13,6 +13,7 @@ from pathlib import Path
 import msgspec
 
 from engine.config import EngineConfig
+from engine.egress.supervisor import Gateway, Tenancy
 from engine.errors import (
     CheckpointUnusable,
     EngineError,
@@ -38,6 +39,7 @@ from envd import wire
 
 _BOOT_TIMEOUT_S = 180
 _RESTORE_TIMEOUT_S = 45
+_SUSPECT_TIMEOUT_S = 10
 _DESCRIPTORS_PER_VM = 32  # Three of its own; the rest is its share of connections.
 _FIRST_UID, _UID_COUNT = 0x70000000, 1 << 24  # Above what systemd and subuid ranges use.
 _log = logging.getLogger(__name__)
@@ -51,11 +53,12 @@ class Fleet:
         root: Path,
         platform: Platform,
         parts: Mapping[str, SealedFile],
+        gateway: Gateway,
     ) -> None:
+        self._gateway = gateway
         self._store, self._root, self._platform, self._parts = store, root, platform, parts
         root.mkdir(mode=0o700, exist_ok=True)
-        # Named by path, so that a restored backup beside its original takes none of its VMs.
-        self._cgroup = Cgroup.make_parent(f"sandboxes-{content_key(str(root))}")
+        self._cgroup = Cgroup.make_parent(host_name(config.data_dir))
         self._memory_mib = int(hardware.memory_mib() * config.memory_overcommit)
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._max_machines = min(config.max_sandboxes, descriptors // _DESCRIPTORS_PER_VM)
@@ -69,11 +72,16 @@ class Fleet:
         self,
         source: Checkpoint,
         identity: wire.Identity,
+        tenancy: Tenancy | None,
         *,
+        suspect: bool = False,
         boot_as: Shape | None = None,
         replacing: Machine | None = None,
     ) -> Machine:
-        """Restore `source`, or boot its disk with the shape `boot_as`. A failure leaves nothing."""
+        """Restore `source`, or boot its disk with the shape `boot_as`. A failure leaves nothing.
+
+        Without a `tenancy` it has no network. A `suspect` guest gets less time to answer.
+        """
         shape = boot_as or source.manifest.shape
         platform = self._platform if boot_as else self._require_portable(source)
         parts = self._parts if boot_as else source.parts()
@@ -91,8 +99,12 @@ class Fleet:
         try:
             async with self._starting:
                 with self._store.reserved(0), explained("start the VM"):
-                    await machine.start(source, parts, cold=boot_as is not None)
-                timeout_s = _BOOT_TIMEOUT_S if boot_as else _RESTORE_TIMEOUT_S
+                    await machine.prepare(source, parts, cold=boot_as is not None)
+                    if tenancy:
+                        await self.connect(machine, tenancy)
+                    await machine.launch(source, cold=boot_as is not None)
+                timeout_s = _SUSPECT_TIMEOUT_S if suspect else _RESTORE_TIMEOUT_S
+                timeout_s = _BOOT_TIMEOUT_S if boot_as else timeout_s
                 await rituals.introduce(machine.guest, identity, timeout_s, exited.done)
                 with explained("start the VM"):
                     await failpoint("start.introduced")
@@ -135,9 +147,18 @@ class Fleet:
                 await self._thaw(machine)
                 raise
 
+    async def connect(self, machine: Machine, tenancy: Tenancy) -> None:
+        await self._gateway.attach(machine.id, tenancy, machine.enclosure.network.listeners)
+
+    async def apply_policy(self, machine: Machine) -> None:
+        await self._gateway.update(machine.id)
+
     async def destroy(self, machine: Machine, reason: EngineError | None = None) -> None:
+        machine.guest.close(reason or _ended())
+        machine.enclosure.kill()
+        await self._gateway.detach(machine.id)
         try:
-            await machine.destroy(reason)
+            await machine.enclosure.destroy()
         except (OSError, HostError) as error:
             _log.error("VM %s is left for the next start to remove: %s", machine.id, error)
         self._machines.pop(machine.id, None)
@@ -227,6 +248,15 @@ class Fleet:
                 f"its disk can still be booted: {message}"
             )
         return type(error)(message)
+
+
+def host_name(data_dir: Path) -> str:
+    """Names this server's cgroups and filter. By path, so a restored backup takes none of them."""
+    return f"sandboxes-{content_key(str(data_dir))}"
+
+
+def gateway_uid(data_dir: Path) -> int:
+    return _FIRST_UID + _UID_COUNT + int(content_key(str(data_dir)), 16) % _UID_COUNT
 
 
 def _ended() -> EngineError:

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import msgspec
 
-from engine.errors import EngineError, GuestUnavailable
 from engine.failpoints import failpoint
 from engine.guest.client import Guest
 from engine.host.cgroups import Cgroup
@@ -37,7 +36,7 @@ class Machine:
         self.id, self.description = directory.name, description
         self._driver = DRIVERS[description.platform.vmm]
         self.enclosure = Enclosure(directory, self._driver.jail(directory), description.uid, cgroup)
-        self.guest = Guest(self.enclosure.tcp_socket)
+        self.guest = Guest(lambda: self.enclosure.network.tcp_socket())
         # The checkpoint that the next one will share most of its blocks with.
         self.parent: Checkpoint | None = None
         # Holds the memory as of the last save. Trusted only while `_base_is_current`.
@@ -63,7 +62,7 @@ class Machine:
             for name, seal in self.description.parts.items()
         }
 
-    async def start(
+    async def prepare(
         self, source: Checkpoint, parts: Mapping[str, SealedFile], *, cold: bool
     ) -> None:
         shape = self.description.shape
@@ -75,8 +74,10 @@ class Machine:
         await failpoint("start.enclosed")
         await asyncio.to_thread(self._furnish, source, parts, cold)
         await failpoint("start.furnished")
+
+    async def launch(self, source: Checkpoint, *, cold: bool) -> None:
         if cold:
-            await self._driver.boot(self.enclosure, shape)
+            await self._driver.boot(self.enclosure, self.description.shape)
         else:
             await self._driver.restore(self.enclosure, source)
         self.parent, self._base_is_current = source, True
@@ -111,10 +112,6 @@ class Machine:
             with contextlib.suppress(OSError):  # The next save is then a full one.
                 await asyncio.to_thread(relink)
                 self._base_is_current = True
-
-    async def destroy(self, reason: EngineError | None = None) -> None:
-        self.guest.close(reason or GuestUnavailable("the sandbox's VM has ended"))
-        await self.enclosure.destroy()
 
     def _furnish(self, source: Checkpoint, parts: Mapping[str, SealedFile], cold: bool) -> None:
         directory, jail = self.enclosure.directory, self.enclosure.jail

@@ -55,8 +55,28 @@ class Ingress(msgspec.Struct, frozen=True):
     tls_ports: tuple[int, ...] = ()
 
 
+class SecretReference(msgspec.Struct, frozen=True):
+    handle: str
+
+
+class Injection(msgspec.Struct, frozen=True):
+    """A header that the gateway sets. With a `trigger`, only on requests that send that value."""
+
+    header: str
+    parts: list[str | SecretReference]
+    trigger: str | None = None
+
+
 class Egress(msgspec.Struct, frozen=True):
+    """Made by `make_egress`. `allow` is the list as it was given; the next two are its halves."""
+
     allow_internet: bool | None = None
+    allow: list[str] = []
+    allow_networks: list[str] = []
+    allow_names: list[str] = []
+    deny_networks: list[str] = []
+    dns_servers: list[str] | None = None
+    rules: dict[str, list[Injection]] = {}
 
 
 class Environment(msgspec.Struct, frozen=True):
@@ -65,6 +85,7 @@ class Environment(msgspec.Struct, frozen=True):
     user: str = "root"
     workdir: str = ""
     variables: dict[str, str] = {}
+    authority: str = ""  # The egress CA that its disk trusts.
 
 
 class Options(msgspec.Struct, frozen=True):
@@ -124,6 +145,20 @@ class Template(msgspec.Struct, frozen=True, kw_only=True):
     owner: str
     name: str | None
     builds: dict[str, Build]
+
+
+class Secret(msgspec.Struct, frozen=True, kw_only=True):
+    """Rules refer to it by `handle`. `ciphertext` is a nonce and AES-GCM, bound to the id."""
+
+    id: str
+    owner: str
+    name: str
+    handle: str
+    version: int
+    metadata: dict[str, str]
+    created_at: float
+    updated_at: float
+    ciphertext: bytes
 
 
 class Loss(msgspec.Struct, frozen=True):

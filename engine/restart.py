@@ -30,6 +30,7 @@ async def recover(transitions: Transitions, fleet: Fleet, tasks: Tasks) -> None:
         machine_id = sandbox.record.machine_id
         if machine_id and (machine := fleet.adopt(machine_id)):
             adopted[sandbox.id] = machine
+            await fleet.connect(machine, transitions.tenancy(sandbox))
         elif machine_id:
             await transitions.lose(sandbox, "its VM ended while the server was down")
     await failpoint("recovery.adopted")

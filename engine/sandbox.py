@@ -5,12 +5,14 @@ import collections
 import time
 from typing import NamedTuple
 
+from engine.egress.messages import Decision
 from engine.machine import Machine
 from engine.records import SandboxRecord, State
 
 _MAX_LOG_ENTRIES = 500
 _MAX_LOG_CHARS = 500
 MAX_SAMPLES = 720
+MAX_DECISIONS = 2000
 
 
 class LogEntry(NamedTuple):
@@ -31,12 +33,13 @@ class Sample(NamedTuple):
 
 
 class Sandbox:
-    """Callers read `record`, `logs` and `samples`. The rest is the engine's."""
+    """Callers read `record`, `logs`, `samples` and `decisions`. The rest is the engine's."""
 
     def __init__(self, record: SandboxRecord) -> None:
         self.record = record
         self.logs: collections.deque[LogEntry] = collections.deque(maxlen=_MAX_LOG_ENTRIES)
         self.samples: collections.deque[Sample] = collections.deque(maxlen=MAX_SAMPLES)
+        self.decisions: collections.deque[Decision] = collections.deque(maxlen=MAX_DECISIONS)
         self.machine: Machine | None = None
         # Held through every change, which gives each sandbox one serial history.
         self.lock = asyncio.Lock()

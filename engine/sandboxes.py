@@ -20,7 +20,7 @@ from engine.errors import (
 )
 from engine.failpoints import failpoint
 from engine.guest.client import Guest
-from engine.records import Build, OnTimeout, Options, SandboxRecord, State, new_id
+from engine.records import Build, Egress, OnTimeout, Options, SandboxRecord, State, new_id
 from engine.sandbox import Sandbox
 from engine.store.checkpoints import CheckpointStore
 from engine.store.manifest import DISK, Checkpoint
@@ -129,6 +129,15 @@ class Sandboxes:
                 )
                 lifetime_s = retention_s(record) if sandbox.paused else None
                 await self._transitions.commit(sandbox, record, lifetime_s)
+
+        await self._tasks.complete(work())
+
+    async def set_egress(self, sandbox: Sandbox, egress: Egress) -> None:
+        """Replace its policy. By the return, the flows that the new one forbids are cut."""
+
+        async def work() -> None:
+            async with self._running(sandbox):
+                await self._transitions.set_egress(sandbox, egress)
 
         await self._tasks.complete(work())
 

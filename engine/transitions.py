@@ -12,6 +12,9 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 
 from msgspec.structs import replace
 
+from engine.egress import guest_trust
+from engine.egress.messages import Plan
+from engine.egress.supervisor import Tenancy
 from engine.errors import (
     EngineError,
     GuestPaused,
@@ -23,7 +26,7 @@ from engine.failpoints import failpoint
 from engine.fleet import Fleet, explained
 from engine.guest import rituals
 from engine.machine import Machine
-from engine.records import Loss, OnTimeout, SandboxRecord, Shape, State
+from engine.records import Egress, Loss, OnTimeout, SandboxRecord, Shape, State
 from engine.sandbox import Sandbox
 from engine.store.checkpoints import CheckpointStore
 from engine.store.manifest import Checkpoint
@@ -46,17 +49,33 @@ class Transitions:
         fleet: Fleet,
         tasks: Tasks,
         variables_of: VariablesOf,
+        plan_of: Callable[[SandboxRecord], Plan],
         collect_garbage: Callable[[], None],
     ) -> None:
         self._tables, self._store, self._fleet, self._tasks = tables, store, fleet, tasks
         self._variables_of, self._collect_garbage = variables_of, collect_garbage
+        self._plan_of = plan_of
         self._expiring = asyncio.Semaphore(8)
         self.sandboxes = {key: Sandbox(record) for key, record in tables.sandboxes.rows.items()}
 
     def identity(self, record: SandboxRecord) -> wire.Identity:
         environment = record.environment
-        variables = {**environment.variables, **self._variables_of(record)}
+        variables = {**guest_trust.VARIABLES, **environment.variables, **self._variables_of(record)}
         return wire.Identity(record.id, variables, environment.user, environment.workdir)
+
+    def tenancy(self, sandbox: Sandbox) -> Tenancy:
+        def plan() -> Plan:
+            return self._plan_of(sandbox.record)
+
+        return Tenancy(sandbox.record.owner, plan, sandbox.decisions.append)
+
+    async def set_egress(self, sandbox: Sandbox, egress: Egress) -> None:
+        assert sandbox.machine
+        options = replace(sandbox.record.options, egress=egress)
+        await self.commit(sandbox, replace(sandbox.record, options=options))
+        await failpoint("policy.committed")
+        await self._fleet.apply_policy(sandbox.machine)
+        sandbox.log("Network policy replaced")
 
     async def run(
         self,
@@ -75,7 +94,12 @@ class Transitions:
         with self._store.pinned(source.id), self._holding_requests(sandbox):
             boot_as = record.shape if boot else None
             machine = await self._fleet.start(
-                source, self.identity(record), boot_as=boot_as, replacing=old
+                source,
+                self.identity(record),
+                self.tenancy(sandbox),
+                suspect=record.unresponsive_at_pause,
+                boot_as=boot_as,
+                replacing=old,
             )
             record = replace(
                 record, state=State.RUNNING, checkpoint_id=source.id, machine_id=machine.id

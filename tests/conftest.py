@@ -9,6 +9,8 @@ import pytest
 from e2b import AsyncSandbox, Sandbox
 
 from e2b_compat import tls
+from engine import certificates
+from tests.support.internet import PUBLIC_CA, Internet
 from tests.support.server import Server
 from tests.support.waiting import PATIENCE
 
@@ -44,7 +46,7 @@ def workspace():
 @pytest.fixture(scope="session")
 def ca_directory(workspace):
     _, ca = tls.issue_private(workspace / "tls", "e2b.localhost")
-    (workspace / "ca.pem").write_text(ca)
+    (workspace / "ca.pem").write_text(ca + certificates.public_part(PUBLIC_CA))
     os.environ["SSL_CERT_FILE"] = str(workspace / "ca.pem")
     return workspace / "tls"
 
@@ -75,6 +77,18 @@ def use(server, monkeypatch):
 def server(shared_server, monkeypatch):
     """A test may stop it or crash it. One that starts it with other flags stops it afterwards."""
     yield from use(shared_server, monkeypatch)
+
+
+@pytest.fixture(scope="module")
+def simulation(workspace):
+    with Internet(workspace) as simulation:
+        yield simulation
+
+
+@pytest.fixture
+def internet(simulation, server):
+    simulation.reset()
+    return simulation
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import logging
 import os
 import shlex
 import sys
+import urllib.parse
 
 from e2b_compat.cli.run import ALREADY_SERVING, run_command
 from e2b_compat.client_file import ClientFile
@@ -38,12 +39,15 @@ def _parser() -> argparse.ArgumentParser:
         ("serve", _serve, "run the server, as root"),
         ("env", _env, "print the variables that a client needs"),
         ("run", _run, "run a program with those variables, starting a server for it if none runs"),
+        ("egress", _egress, "show what a sandbox was allowed and refused on the network"),
         ("doctor", _doctor, "check this host, and say how to fix what is missing"),
     ):
         parsers[name] = commands.add_parser(name, help=text, description=text)
         parsers[name].set_defaults(action=action)
         add_flags(parsers[name])
     parsers["env"].add_argument("--json", action="store_true", help="as one JSON object")
+    parsers["egress"].add_argument("sandbox_id", metavar="SANDBOX_ID")
+    parsers["egress"].add_argument("--json", action="store_true", help="as a JSON list")
     parsers["run"].add_argument("command", nargs="+", metavar="CMD", help="put -- before it")
     return parser
 
@@ -64,11 +68,7 @@ def _serve(settings: Settings, _arguments: argparse.Namespace) -> int:
 
 
 def _env(settings: Settings, arguments: argparse.Namespace) -> int:
-    client = ClientFile.read(settings.data_path)
-    if client is None:
-        raise UsageError(
-            f"no server has started in {settings.data_path}; run: sudo e2b-compat serve"
-        )
+    client = ClientFile.require(settings.data_path)
     variables = client.variables(settings.data_path)
     exports = (f"export {name}={shlex.quote(value)}" for name, value in variables.items())
     print(json.dumps(variables) if arguments.json else "\n".join(exports))
@@ -77,6 +77,22 @@ def _env(settings: Settings, arguments: argparse.Namespace) -> int:
 
 def _run(settings: Settings, arguments: argparse.Namespace) -> int:
     return run_command(settings, arguments.command)
+
+
+def _egress(settings: Settings, arguments: argparse.Namespace) -> int:
+    path = f"/sandboxes/{urllib.parse.quote(arguments.sandbox_id, safe='')}/egress"
+    decisions = ClientFile.require(settings.data_path).get(path)
+    if arguments.json:
+        print(json.dumps(decisions))
+        return 0
+    for each in decisions:
+        target = (each["name"] or each["address"] or "-") + (
+            f":{each['port']}" if each["port"] else ""
+        )
+        verdict = "allow" if each["allowed"] else "DENY"
+        line = f"{each['timestamp'][:19]}Z {verdict:5} {each['kind']:10} {target} {each['reason']}"
+        print(line, ascii(each["detail"])[1:-1])
+    return 0
 
 
 def _doctor(settings: Settings, _arguments: argparse.Namespace) -> int:

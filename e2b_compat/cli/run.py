@@ -75,7 +75,11 @@ def _server(settings: Settings) -> Iterator[ClientFile]:
 
 def _start(settings: Settings) -> subprocess.Popen[bytes]:
     values = msgspec.structs.asdict(settings)
-    flags = [f"{flag(name)}={value}" for name, value in values.items() if value is not None]
+    flags = [
+        f"{flag(name)}={','.join(value) if isinstance(value, list) else value}"
+        for name, value in values.items()
+        if value is not None
+    ]
     # It stops if this process is killed, and Ctrl-C reaches it only after the command has ended.
     argv = [
         "setpriv",

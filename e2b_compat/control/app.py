@@ -7,7 +7,7 @@ from starlette.responses import Response
 from starlette.routing import Match, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from e2b_compat.control import lifecycle, listing, snapshots, telemetry
+from e2b_compat.control import egress, lifecycle, listing, secrets, snapshots, telemetry
 from e2b_compat.control.call import MAX_BODY_BYTES, Call
 from e2b_compat.http.errors import ApiError, as_api_error, unsupported
 from e2b_compat.http.requests import read_body
@@ -49,8 +49,13 @@ _ROUTES: list[tuple[str, str, Handler]] = [
     ("GET", "/snapshots", snapshots.list_snapshots),
     ("DELETE", "/templates/tags", _refuse("The template API")),
     ("DELETE", "/templates/{template}", snapshots.delete),
-    ("PUT", "/sandboxes/{sandbox}/network", _refuse("update_network")),
-    (_ANY, "/secrets{rest:path}", _refuse("The secrets API")),
+    ("PUT", "/sandboxes/{sandbox}/network", egress.update_network),
+    ("GET", "/sandboxes/{sandbox}/egress", egress.decisions),
+    ("POST", "/secrets", secrets.create),
+    ("GET", "/secrets", secrets.list_secrets),
+    ("GET", "/secrets/{secret}", secrets.describe),
+    ("POST", "/secrets/{secret}", secrets.update),
+    ("DELETE", "/secrets/{secret}", secrets.delete),
     (_ANY, "/volume{rest:path}", _refuse("The volumes API (volumeMounts)")),
     *(
         (_ANY, f"{prefix}templates{{rest:path}}", _refuse("The template API"))

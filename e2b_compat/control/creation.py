@@ -1,58 +1,21 @@
 """The body of a create request, and what it means to the engine."""
 
-import re
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, field
 
+from e2b_compat.control.network import Network
 from e2b_compat.http.errors import ApiError, unsupported
-from engine import Egress, Ingress, OnTimeout, Options, wire
+from engine import OnTimeout, Options
 
 MAX_TIMEOUT_S = 30 * 24 * 3600
 MAX_METADATA_BYTES = 64 * 1024
 MAX_VARIABLES_BYTES = 512 * 1024
 MAX_VARIABLE_BYTES = 128 * 1024 - 2  # The kernel's limit, less "=" and NUL.
-_HOST_MASK = re.compile(
-    r"[A-Za-z0-9_.-]{1,253}(:[0-9]{1,5})?|\[[0-9A-Fa-f:.]{2,45}\](:[0-9]{1,5})?"
-)
 
 Timeout = Annotated[int, Meta(ge=1, le=MAX_TIMEOUT_S)]
 Retention = Annotated[int, Meta(ge=3600, le=100 * 366 * 24 * 3600)]
-_Ports = Annotated[list[Annotated[int, Meta(ge=1, le=65535)]], Meta(max_length=128)]
-
-
-# Ignoring a field here could open the network.
-class Network(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
-    allow_public_traffic: bool | None = None
-    expose_localhost_ports: bool | None = None
-    mask_request_host: str | None = None
-    https_ports: _Ports | None = None
-    allow_out: list[str] | None = None
-    deny_out: list[str] | None = None
-    dns_servers: list[str] | None = None
-    rules: dict[str, Any] | None = None
-    egress_proxy: dict[str, Any] | None = None
-
-    def ingress(self) -> Ingress:
-        mask = self.mask_request_host or None
-        if mask and not _HOST_MASK.fullmatch(mask.replace("${PORT}", "1")):
-            raise ApiError(400, "maskRequestHost must be an ASCII host name, with a port if wanted")
-        if wire.PORT in (self.https_ports or ()):
-            raise ApiError(400, f"httpsPorts cannot hold {wire.PORT}, the port of envd")
-        return Ingress(
-            public=self.allow_public_traffic is not False,
-            expose_loopback=self.expose_localhost_ports is not False,
-            host_mask=mask,
-            tls_ports=tuple(self.https_ports or ()),
-        )
-
-    def refuse_egress(self) -> None:
-        if b"${e2b.identity.tokens." in msgspec.json.encode(self.rules):
-            raise unsupported("iam (workload identity), whose tokens these rules use,")
-        for name in ("allow_out", "deny_out", "dns_servers", "rules", "egress_proxy"):
-            if getattr(self, name):
-                raise unsupported(f"network.{name}")
 
 
 class AutoResume(msgspec.Struct):
@@ -84,7 +47,6 @@ class NewSandbox(msgspec.Struct, rename="camel"):
     def options(self, default_timeout_s: int) -> Options:
         self._refuse_stubs()
         network = self.network or Network()
-        network.refuse_egress()
         auto_resume = bool(self.auto_resume and self.auto_resume.enabled)
         on_timeout = OnTimeout.PAUSE if self.auto_pause else OnTimeout.KILL
         if self.auto_pause_memory is False:
@@ -101,7 +63,7 @@ class NewSandbox(msgspec.Struct, rename="camel"):
             auto_resume=auto_resume,
             paused_retention_s=self.paused_retention_seconds,
             ingress=network.ingress(),
-            egress=Egress(self.allow_internet_access),
+            egress=network.egress(self.allow_internet_access),
         )
 
     def _refuse_stubs(self) -> None:

@@ -8,7 +8,7 @@ import msgspec
 
 from e2b_compat.control.call import Call
 from e2b_compat.http.errors import ApiError
-from engine import EngineError, SandboxRecord
+from engine import Egress, EngineError, Environment, SandboxRecord
 
 KEPT_S = 24 * 3600
 MAX_KEY_CHARS = 255
@@ -70,9 +70,10 @@ async def _replay_or_create(
     except EngineError:
         await database.write((f"DELETE FROM idempotent_creates {_WHERE}", slot))
         raise
-    # The reply needs no variables, and they should not outlive the sandbox.
-    environment = msgspec.structs.replace(record.environment, variables={})
-    saved = msgspec.json.encode(msgspec.structs.replace(record, environment=environment)).decode()
+    # The reply needs no variables or header rules, and they should not outlive the sandbox.
+    options = msgspec.structs.replace(record.options, egress=Egress())
+    bare = msgspec.structs.replace(record, environment=Environment(), options=options)
+    saved = msgspec.json.encode(bare).decode()
     await database.write((f"UPDATE idempotent_creates SET sandbox = ? {_WHERE}", (saved, *slot)))
     return record
 

@@ -1,8 +1,9 @@
 """Records as E2B's clients want to see them."""
 
+from e2b_compat.control.network import network_view
 from e2b_compat.http.bodies import timestamp
 from e2b_compat.services import Services
-from engine import Ingress, OnTimeout, SandboxRecord, State, Tagged
+from engine import OnTimeout, SandboxRecord, State, Tagged
 
 ENVD_VERSION = "0.6.13"  # Opens every version gate in the SDK.
 _CLIENT_ID = "e2bcompat"
@@ -44,8 +45,8 @@ def detail_view(services: Services, record: SandboxRecord) -> dict[str, object]:
             "autoResume": options.auto_resume,
         },
     }
-    if options.ingress != Ingress():
-        view["network"] = _network(options.ingress)
+    if network := network_view(options, services.engine.uninspected_names(options.egress)):
+        view["network"] = network
     if record.state is State.PAUSED:
         view["envdUnresponsiveAtPause"] = record.unresponsive_at_pause
     else:
@@ -71,16 +72,4 @@ def _identity(record: SandboxRecord) -> dict[str, object]:
     }
     if record.template_name:
         view["alias"] = record.template_name
-    return view
-
-
-def _network(ingress: Ingress) -> dict[str, object]:
-    view: dict[str, object] = {
-        "allowPublicTraffic": ingress.public,
-        "exposeLocalhostPorts": ingress.expose_loopback,
-    }
-    if ingress.host_mask:
-        view["maskRequestHost"] = ingress.host_mask
-    if ingress.tls_ports:
-        view["httpsPorts"] = ingress.tls_ports
     return view

@@ -9,6 +9,7 @@ _STATUSES: dict[type[Exception], int] = {
     engine.InvalidRequest: 400,
     engine.NotFound: 404,
     engine.SandboxPaused: 404,
+    engine.AlreadyExists: 409,
     engine.CheckpointUnusable: 422,
     engine.HostFull: 429,
     engine.GuestUnavailable: 502,

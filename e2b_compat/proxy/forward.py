@@ -17,7 +17,7 @@ from e2b_compat.proxy import headers
 from e2b_compat.proxy.tunnel import Streams, tunnel
 from e2b_compat.reach import reach, require_reachable
 from e2b_compat.services import Services
-from engine import Guest, GuestUnavailable, Ingress, PortClosed, Sandbox
+from engine import Guest, GuestUnavailable, Headers, Ingress, PortClosed, Sandbox, end_to_end
 
 _DIAL_PAUSES_S = (0.1, 0.2, 0.3, 0.4)  # For a server that is just starting.
 _READ_BYTES = 64 * 1024
@@ -84,7 +84,7 @@ class _Exchange:
         self._http = h11.Connection(h11.CLIENT, MAX_HEAD_BYTES)
         self._events = 0
 
-    async def run(self, request_headers: headers.Headers) -> None:
+    async def run(self, request_headers: Headers) -> None:
         scope = self._request.scope
         target = scope["raw_path"] + (
             b"?" + scope["query_string"] if scope["query_string"] else b""
@@ -115,7 +115,7 @@ class _Exchange:
             pass  # The guest stopped reading, and its reply may say why.
 
     async def _relay_response(self, head: h11.Response) -> None:
-        await bodies.begin(self._send, head.status_code, headers.end_to_end(head.headers))
+        await bodies.begin(self._send, head.status_code, end_to_end(head.headers))
         try:
             while isinstance(event := await self._next_event(), h11.Data):
                 await bodies.write(self._send, bytes(event.data))

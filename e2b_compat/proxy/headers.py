@@ -1,29 +1,11 @@
 """Which headers cross the proxy."""
 
-from collections.abc import Iterable
-
 from starlette.requests import Request
 
 from e2b_compat.credentials import Credentials, same
-from engine import SandboxRecord
+from engine import Headers, SandboxRecord, end_to_end
 
-Headers = list[tuple[bytes, bytes]]
 TRAFFIC_TOKEN = "e2b-traffic-access-token"
-_HOP_BY_HOP = frozenset(
-    b"connection keep-alive proxy-connection te trailer transfer-encoding upgrade expect".split()
-)
-
-
-def end_to_end(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
-    """Drop what concerns one connection only. Each side frames its own messages."""
-    headers = list(headers)
-    listed = (
-        b",".join(value for name, value in headers if name == b"connection").lower().split(b",")
-    )
-    dropped = _HOP_BY_HOP | ({name.strip() for name in listed} - {b"host", b"content-length"})
-    if any(name == b"transfer-encoding" for name, _ in headers):
-        dropped |= {b"content-length"}
-    return [(name, value) for name, value in headers if name not in dropped]
 
 
 def wants_websocket(request: Request) -> bool:

@@ -5,6 +5,7 @@ import contextlib
 import socket
 import struct
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable
+from typing import Any
 
 from engine.errors import (
     EngineError,
@@ -70,10 +71,10 @@ class Guest:
             await channel.send(request)
             while True:
                 async with within(idle_s):
-                    reply = await channel.receive(*kinds)
+                    reply: Any = await channel.receive(*kinds)
                 if isinstance(reply, wire.Done):
                     return
-                yield reply  # type: ignore[misc]
+                yield reply
 
     async def follow(self, request: wire.Start | wire.Attach) -> AsyncGenerator[ProcessEvent]:
         """Yield a process's events. Asking for the next one acknowledges the last."""

@@ -13,7 +13,7 @@ _RETRY_S = 0.05
 _CLOCK_TOLERANCE_S = 0.25
 _HELLO_TIMEOUT_S = 10
 _SYNC_TIMEOUT_S = 30
-_WARM_UP_MS = 120_000
+_SCRIPT_TIMEOUT_MS = 600_000
 
 
 async def introduce(
@@ -48,8 +48,11 @@ async def flush(guest: Guest) -> bool:
     return True
 
 
-async def warm_up(guest: Guest, script: str) -> None:
-    request = wire.Start(wire.Command("/bin/bash", ["-l", "-c", script]), timeout_ms=_WARM_UP_MS)
-    async for _ in guest.follow(request):
-        pass
-    await guest.call(wire.GetUsage(), wire.Usage)
+async def run_script(guest: Guest, script: str, user: str = "", **variables: str) -> None:
+    """Run a script of our own, in a guest that no user has touched."""
+    command, said = wire.Command("/bin/bash", ["-l", "-c", script], variables), b""
+    async for event in guest.follow(wire.Start(command, user, timeout_ms=_SCRIPT_TIMEOUT_MS)):
+        if isinstance(event, wire.Output):
+            said = (said + event.data)[-2000:]
+        elif isinstance(event, wire.Exited) and event.code != 0:
+            raise HostError(f"preparing the template failed: {said.decode(errors='replace')}")

@@ -39,8 +39,12 @@ class Cgroup:
         self._unified = "cpuacct" not in paths
 
     @classmethod
+    def root(cls) -> "Cgroup":
+        return cls(find_mounts())
+
+    @classmethod
     def make_parent(cls, name: str) -> "Cgroup":
-        root = cls(find_mounts())
+        root = cls.root()
         parent = root.child(name)
         try:
             for group in (root, parent):

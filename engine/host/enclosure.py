@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import io
 import os
 import shutil
 import signal
@@ -60,14 +59,11 @@ class Enclosure:
         self._console = Console(self.directory / "console")
         return True
 
-    def tcp_socket(self) -> socket.socket:
+    @property
+    def network(self) -> NetworkNamespace:
         if self._network is None:
             raise ConnectionAbortedError("the VM is gone")
-        return self._network.tcp_socket()
-
-    def open_tap(self) -> io.FileIO:
-        assert self._network
-        return self._network.open_tap()
+        return self._network
 
     def connect_unix(self, name: str) -> socket.socket:
         # Through a descriptor: the path may be too long for a socket, or swapped for a link.
@@ -123,11 +119,10 @@ class Enclosure:
             await asyncio.to_thread(self._child.wait)
 
     def _spawn(self, argv: Sequence[str], pass_fds: Sequence[int]) -> subprocess.Popen[bytes]:
-        assert self._network
         # Also open for reading, so that writes neither block nor fail while no server listens.
         console = os.open(self.directory / "console", os.O_RDWR | os.O_NONBLOCK)
         try:
-            with self._network.entered():
+            with self.network.entered():
                 child = subprocess.Popen(
                     [*_GATE, *argv],
                     stdin=subprocess.PIPE,

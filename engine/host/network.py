@@ -13,7 +13,7 @@ import struct
 from collections.abc import Iterator
 from pathlib import Path
 
-from engine.host import syscalls
+from engine.host import firewall, syscalls
 from envd.wire import GUEST_ADDRESS, HOST_ADDRESS
 
 TAP = "tap0"
@@ -21,20 +21,21 @@ TAP = "tap0"
 GUEST_MAC = "02:fc:00:00:00:05"
 _HOST_MAC = "02:fc:00:00:00:06"
 
+IP_PKTINFO = 8
+
 _THIS_THREAD = "/proc/thread-self/ns/net"
 _TUNSETIFF, _TUNSETPERSIST, _TUNSETOWNER = 0x400454CA, 0x400454CB, 0x400454CC
 _SIOCSIFFLAGS, _SIOCSIFADDR, _SIOCSIFNETMASK = 0x8914, 0x8916, 0x891C
 _SIOCSIFHWADDR, _SIOCSARP = 0x8924, 0x8955
 _TAP_WITH_VNET_HEADER, _UP, _PERMANENT = 0x5002, 0x1, 0x6
+_NEW_ROUTE, _CREATE_AND_ACKNOWLEDGE, _LOCAL_TABLE = 24, 0x405, 255
+_UNICAST_ON_LINK, _LOCAL_ON_HOST = (253, 1), (254, 2)  # A route's scope and type.
 _SYSCTLS = {
     "ipv6/conf/default/disable_ipv6": "1",
-    # With forwarding on and no route, a guest is told "unreachable" instead of waiting.
-    "ipv4/ip_forward": "1",
+    "ipv4/ip_forward": "0",
     "ipv4/icmp_ratelimit": "0",
-    # Neighbour tables and fragment memory are the whole host's.
+    # Neighbour tables are the whole host's.
     "ipv4/conf/all/arp_ignore": "2",
-    "ipv4/ipfrag_low_thresh": "131072",
-    "ipv4/ipfrag_high_thresh": "262144",
 }
 
 
@@ -50,6 +51,8 @@ class NetworkNamespace:
                 with contextlib.suppress(FileNotFoundError):  # A host without IPv6.
                     Path("/proc/sys/net", name).write_text(value)
             _add_tap(tap_owner)
+            firewall.load(firewall.NAMESPACE_RULES)
+            _claim_every_address()
             return cls(os.open(_THIS_THREAD, os.O_RDONLY))
 
     @classmethod
@@ -66,6 +69,21 @@ class NetworkNamespace:
     def tcp_socket(self) -> socket.socket:
         with self.entered():
             return socket.socket(socket.AF_INET, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+
+    @contextlib.contextmanager
+    def listeners(self) -> Iterator[list[socket.socket]]:
+        """Yield the sockets that get all of the guest's TCP, and its DNS over UDP."""
+        with self.entered():
+            tcp, udp = socket.socket(), socket.socket(type=socket.SOCK_DGRAM)
+        with tcp, udp:
+            for sock in (tcp, udp):
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                sock.setsockopt(socket.IPPROTO_IP, socket.IP_TRANSPARENT, 1)
+            udp.setsockopt(socket.IPPROTO_IP, IP_PKTINFO, 1)
+            udp.bind(("0.0.0.0", 53))
+            tcp.bind((HOST_ADDRESS, firewall.CATCH_ALL_PORT))
+            tcp.listen(256)
+            yield [tcp, udp]
 
     def open_tap(self) -> io.FileIO:
         with self.entered():
@@ -118,3 +136,18 @@ def _add_tap(owner: int) -> None:
         fcntl.ioctl(
             control, _SIOCSARP, neighbour + struct.pack("i16x16s", _PERMANENT, TAP.encode())
         )
+
+
+def _claim_every_address() -> None:
+    """`ip route add local default`, and a narrower route that keeps the guest's address its own."""
+    routes = ((GUEST_ADDRESS, 32, _UNICAST_ON_LINK), ("0.0.0.0", 0, _LOCAL_ON_HOST))
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as netlink:
+        for address, bits, kind in routes:
+            route = struct.pack("8B4x", socket.AF_INET, bits, 0, 0, _LOCAL_TABLE, 3, *kind)
+            route += struct.pack("HH4s", 8, 1, socket.inet_aton(address))
+            route += struct.pack("HHI", 8, 4, socket.if_nametoindex(TAP))
+            netlink.send(
+                struct.pack("IHH8x", 16 + len(route), _NEW_ROUTE, _CREATE_AND_ACKNOWLEDGE) + route
+            )
+            if error := -struct.unpack_from("i", netlink.recv(4096), 16)[0]:
+                raise OSError(error, os.strerror(error))

@@ -5,7 +5,10 @@ import os
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _CLONE_NEWNET = 0x40000000
+_CLONE_NEWNS_UTS_IPC = 0x00020000 | 0x04000000 | 0x08000000
 _PUNCH_HOLE_KEEP_SIZE = 0x03
+_MNT_DETACH = 2
+_PR_SET_DUMPABLE, _PR_SET_NO_NEW_PRIVS = 4, 38
 
 
 def _check(result: int) -> None:
@@ -16,6 +19,28 @@ def _check(result: int) -> None:
 
 def unshare_network() -> None:
     _check(_libc.unshare(_CLONE_NEWNET))
+
+
+def unshare_all_but_network() -> None:
+    _check(_libc.unshare(_CLONE_NEWNS_UTS_IPC))
+
+
+def mount(source: str, target: str, kind: str | None, flags: int, options: str = "") -> None:
+    paths = os.fsencode(source), os.fsencode(target)
+    _check(_libc.mount(*paths, kind and kind.encode(), ctypes.c_ulong(flags), options.encode()))
+
+
+def replace_root(directory: str) -> None:
+    """Unlike chroot, this lets go of every other mount."""
+    os.chdir(directory)
+    _check(_libc.pivot_root(b".", b"."))
+    _check(_libc.umount2(b".", _MNT_DETACH))
+    os.chdir("/")
+
+
+def forbid_new_privileges_and_dumps() -> None:
+    for option, value in ((_PR_SET_NO_NEW_PRIVS, 1), (_PR_SET_DUMPABLE, 0)):
+        _check(_libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))
 
 
 def set_network_namespace(fd: int) -> None:

@@ -12,6 +12,7 @@ PACKAGES = {
     "mmdebstrap": "mmdebstrap",
     "mkfs.ext4": "e2fsprogs",
     "mkfs.xfs": "xfsprogs",
+    "nft": "nftables",
     "zstd": "zstd",
     "losetup": "mount",
     "mount": "mount",

@@ -13,6 +13,10 @@ ln -s fd/0 /dev/stdin
 ln -s fd/1 /dev/stdout
 ln -s fd/2 /dev/stderr
 chmod 666 /dev/fuse
+# Opening these loads their modules.
+mkdir /dev/net
+mknod -m 666 /dev/net/tun c 10 200
+mknod -m 660 /dev/loop-control c 10 237
 
 [ -s /etc/hostname ] && hostname -F /etc/hostname
 echo 1 > /proc/sys/net/ipv6/conf/eth0/disable_ipv6

@@ -11,6 +11,7 @@ from typing import Any
 import aiosqlite
 
 from engine.errors import HostError, StoreFull
+from engine.store.files import private
 
 Statement = tuple[str, Sequence[object]]
 _BALLAST_BYTES = 8 * 1024 * 1024
@@ -80,7 +81,7 @@ class Database:
                 f"BEGIN IMMEDIATE; {script}; PRAGMA user_version={number}; COMMIT"
             )
         await self._connection.executescript("BEGIN IMMEDIATE; COMMIT")  # Is it locked?
-        with contextlib.suppress(OSError), self._ballast.open("ab") as ballast:
+        with contextlib.suppress(OSError), open(self._ballast, "ab", opener=private) as ballast:
             os.posix_fallocate(ballast.fileno(), 0, _BALLAST_BYTES)
 
     @contextlib.contextmanager

@@ -38,7 +38,11 @@ class SealedFile(NamedTuple):
 
 
 def seal_file(path: Path, parent: SealedFile | None = None, mode: int = 0o444) -> Seal:
-    """Make a finished file read-only and durable. Nothing else may have it open."""
+    """Make a finished file read-only and durable. Nothing else may have it open.
+
+    Scattered writes should reach it by a clone: XFS sets blocks aside near each write to a shared
+    file, and would put the rewritten windows into those pieces.
+    """
     with open(path, "r+b", buffering=0) as file:
         fd = file.fileno()
         extents = read_extents(fd)

@@ -6,17 +6,18 @@ from typing import Generic, TypeVar
 import msgspec
 
 from engine.errors import HostError
-from engine.records import Loss, SandboxRecord, Template
+from engine.records import Loss, SandboxRecord, Secret, Template
 from engine.store.database import Database
 
 _MIGRATIONS = (
     """
     CREATE TABLE sandboxes (id TEXT PRIMARY KEY, owner TEXT NOT NULL, record TEXT NOT NULL);
     CREATE TABLE templates (id TEXT PRIMARY KEY, owner TEXT NOT NULL, record TEXT NOT NULL);
+    CREATE TABLE secrets (id TEXT PRIMARY KEY, owner TEXT NOT NULL, record TEXT NOT NULL);
     CREATE TABLE losses (id TEXT PRIMARY KEY, owner TEXT NOT NULL, record TEXT NOT NULL)
     """,
 )
-_Record = TypeVar("_Record", SandboxRecord, Template, Loss)
+_Record = TypeVar("_Record", SandboxRecord, Template, Secret, Loss)
 
 
 class Table(Generic[_Record]):
@@ -49,6 +50,7 @@ class Tables:
         self.close = database.close
         self.sandboxes = Table(database, "sandboxes", SandboxRecord)
         self.templates = Table(database, "templates", Template)
+        self.secrets = Table(database, "secrets", Secret)
         self.losses = Table(database, "losses", Loss)
 
     @classmethod
@@ -57,6 +59,7 @@ class Tables:
         try:
             await tables.sandboxes.load()
             await tables.templates.load()
+            await tables.secrets.load()
             await tables.losses.load()
         except BaseException:
             await tables.close()

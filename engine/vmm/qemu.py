@@ -108,7 +108,7 @@ async def _launch(
 ) -> None:
     uid = enclosure.uid
     memory = f"memory-backend-file,id=ram,size={shape.memory_mib}M,mem-path={MEMORY},share=off"
-    with _control_listener(enclosure.jail) as control, enclosure.open_tap() as tap:
+    with _control_listener(enclosure.jail) as control, enclosure.network.open_tap() as tap:
         # fmt: off
         argv = [
             tools.locate("unshare"), "--ipc", "--uts",

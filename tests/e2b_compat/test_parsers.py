@@ -14,8 +14,7 @@ from e2b_compat.envd_api.download import parse_range
 from e2b_compat.envd_api.multipart import MultipartReader
 from e2b_compat.envd_api.upload import gunzip
 from e2b_compat.http.errors import ApiError
-from e2b_compat.proxy.headers import end_to_end
-from engine import InvalidRequest, Reference
+from engine import InvalidRequest, Reference, end_to_end
 from tests.support.strategies import split
 
 

@@ -152,7 +152,10 @@ def test_one_origin_routes_by_headers(server, sandbox):
                 iam={"tokens": {"t": {"audience": "a", "token_type": "JWT-SVID"}}}
             ),
         ),
-        ("deny_out", lambda: Sandbox.create(network={"deny_out": ["0.0.0.0/0"]})),
+        (
+            "egress_proxy",
+            lambda: Sandbox.create(network={"egress_proxy": {"address": "a.test:1080"}}),
+        ),
         ("template", lambda: Template.build(Template().from_base_image(), "name")),
     ],
 )

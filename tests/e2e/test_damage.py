@@ -68,6 +68,7 @@ def filled(directory, leaving_mib):
 
 
 def test_d6_what_was_acknowledged_survives_a_power_cut(small):
+    os.sync()  # The test's own copy of the CA.
     running, source = Sandbox.create(), Sandbox.create()
     source.files.write("note", "snapshot")
     source.create_snapshot("before-the-cut")
@@ -225,7 +226,7 @@ def test_b9_the_store_is_private_and_a_manifest_names_its_origin(server):
         "manifest.json"
     }
     readable = {path.name for path in server.data.iterdir() if path.stat().st_mode & 0o077}
-    assert readable <= {"format", "trust", "tls", "cache"}
+    assert readable <= {"format", "trust", "tls", "cache", "mirrors"}
 
 
 def test_b10_what_a_vmm_leaves_in_its_jail_is_not_trusted(server, sandbox):

@@ -13,7 +13,7 @@ from e2b import Sandbox, SandboxException
 from e2b_compat.envd_api.envelopes import envelope
 from e2b_compat.http.protocol import HEAD_TIMEOUT_S
 from envd import framing, wire
-from tests.support.guest import run_python, sh, succeeds
+from tests.support.guest import run_python, sh
 from tests.support.waiting import eventually
 
 STREAM = {"Content-Type": "application/connect+json"}
@@ -204,9 +204,7 @@ def test_b3_expiry_kill_and_pause_need_nothing_from_the_guest(server):
     assert paused.connect(on_resume="reboot").files.read("kept") == "yes"
 
 
-def test_a_guest_reaches_nothing_and_its_users_cannot_reach_envd(server, sandbox):
-    for target in (f"169.254.0.22/{server.port}", "192.0.2.1/80"):
-        assert not succeeds(sandbox, f"timeout 20 bash -c ': < /dev/tcp/{target}'")
+def test_a_guests_users_cannot_reach_envd(sandbox):
     hello = "".join(f"\\x{byte:02x}" for byte in framing.encode(wire.Hello()))
     for address in ("127.0.0.1", "169.254.0.21"):
         assert (

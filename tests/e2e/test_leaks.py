@@ -33,6 +33,7 @@ def holdings(server):
         "descriptors": sorted(
             name.partition("[")[0] for name in server.descriptors() if name not in clients
         ),
+        "the gateway's descriptors": len(server.descriptors(server.gateway_pid())),
         "children": children(server.process.pid),
         "cgroups": server.cgroups(),
         "files": sorted(os.fspath(path) for path in server.data.rglob("*")),

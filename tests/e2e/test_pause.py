@@ -116,10 +116,10 @@ def test_paused_retention(server):
     )
     for sandbox in (kept, expiring):
         sandbox.pause()
-    assert 3500 < expiring.get_info().expires_at.timestamp() - time.time() <= 3600
+    assert 3500 < expiring.get_info().paused_expires_at.timestamp() - time.time() <= 3600
     kept.set_paused_retention(3600)
     kept.set_paused_retention(None)
-    assert kept.get_info().expires_at is None
+    assert kept.get_info().paused_expires_at is None
     server.restart(prelude="import time; now = time.time; time.time = lambda: now() + 3601")
     eventually(lambda: list(server.listed()) == [kept.sandbox_id])
     server.stop()

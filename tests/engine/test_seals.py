@@ -74,10 +74,12 @@ def test_only_changed_windows_are_read_and_fragments_stay_bounded(xfs, monkeypat
     monkeypatch.setattr(seals, "_digest", lambda data: hashed.append(1) or digest(data))
     for generation in range(1, 40):
         path = xfs / str(generation)
-        files.clone(parent.path, path)
-        with path.open("r+b", buffering=0) as file:
+        files.clone(parent.path, xfs / "running")
+        with (xfs / "running").open("r+b", buffering=0) as file:
             for _ in range(10):
                 files.write_at(file.fileno(), b"x", draw.randrange(windows * WINDOW))
+        files.clone(xfs / "running", path)
+        (xfs / "running").unlink()
         hashed.clear()
         parent = SealedFile(path, seal_file(path, parent))
         assert 1 <= len(hashed) <= 10

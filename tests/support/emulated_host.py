@@ -22,7 +22,7 @@ INIT = """#!/bin/busybox sh
 mkdir -p /proc /sys /dev /lower /scratch /host
 mount -t proc proc /proc
 mount -t devtmpfs dev /dev
-for module in virtio_blk overlay xfs tun kvm-amd; do modprobe $module; done
+modprobe -a virtio_blk overlay xfs tun kvm-amd veth nft_tproxy nft_reject_inet nft_limit nft_fib_inet
 mount -t virtiofs -o ro host /lower
 mount -t tmpfs scratch /scratch
 mkdir /scratch/upper /scratch/work

@@ -19,7 +19,7 @@ def succeeds(sandbox, command):
 def run_python(sandbox, source, name="program.py", **options):
     sandbox.files.write(name, textwrap.dedent(source))
     return sandbox.commands.run(
-        f"exec python3 -u {name}", **{"background": True, "timeout": 0, **options}
+        f"exec python3 -u /home/user/{name}", **{"background": True, "timeout": 0, **options}
     )
 
 

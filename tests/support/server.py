@@ -13,8 +13,8 @@ from pathlib import Path
 import httpx
 
 from e2b_compat.client_file import ClientFile
-from engine.host.cgroups import Cgroup, find_mounts
-from engine.images.cache import content_key
+from engine.fleet import host_name
+from engine.host.cgroups import Cgroup
 from tests.support import assets
 from tests.support.waiting import eventually
 
@@ -40,6 +40,7 @@ class Server:
         self.failpoints.mkdir(parents=True, exist_ok=True)
         # The SDK reads its trust once, so every server of a test run shares one CA.
         shutil.copytree(ca_directory, self.data / "tls", dirs_exist_ok=True)
+        (self.data / "mirrors").write_text("")
         self.port = free_port()
         self.domain = f"e2b.localhost:{self.port}"
         self.flags = ["--data-dir", str(self.data), "--cache-dir", str(assets.CACHE), "--vmm", vmm]
@@ -47,9 +48,8 @@ class Server:
         if vmm == "firecracker" and os.uname().machine == "x86_64":
             self.flags += ["--firecracker-dir", str(assets.firecracker_dir())]
         self.store = self.data / "store"
-        self.cgroup = Cgroup(find_mounts()).child(
-            f"sandboxes-{content_key(str(self.store / 'vms'))}"
-        )
+        self.cgroup = Cgroup.root().child(host_name(self.data))
+        self.gateway_cgroup = Cgroup.root().child(f"{host_name(self.data)}-gateway")
         self.process = None
 
     @property
@@ -154,12 +154,22 @@ class Server:
     def vmm_pids(self):
         return {pid for name in self.cgroups() for pid in self.cgroup.child(name).pids()}
 
+    def gateway_pid(self):
+        return next(iter(self.gateway_cgroup.pids()), None)
+
+    def decisions(self, sandbox):
+        return self.request("GET", f"/sandboxes/{sandbox.sandbox_id}/egress").json()
+
+    def reasons(self, sandbox):
+        """Why it was refused things."""
+        return {each["reason"] for each in self.decisions(sandbox) if not each["allowed"]}
+
     def checkpoints(self):
         return set(self.store.glob("checkpoints/*"))
 
-    def descriptors(self):
+    def descriptors(self, pid=None):
         found = []
-        for link in Path(f"/proc/{self.process.pid}/fd").iterdir():
+        for link in Path(f"/proc/{pid or self.process.pid}/fd").iterdir():
             with contextlib.suppress(FileNotFoundError):
                 found.append(str(link.readlink()))
         return found
@@ -195,6 +205,8 @@ class Server:
         while sandboxes := self.listed():
             for sandbox_id in sandboxes:
                 self.request("DELETE", f"/sandboxes/{sandbox_id}")
+        for secret in self.request("GET", "/secrets").json():
+            self.request("DELETE", f"/secrets/{secret['secretID']}")
         for snapshot in self.request("GET", "/snapshots").json():
             self.request("DELETE", "/templates/" + snapshot["snapshotID"].replace("/", "%2F"))
 
@@ -204,6 +216,7 @@ class Server:
         for name in self.cgroups():
             self.cgroup.child(name).destroy()
         self.cgroup.remove_if_empty()
+        self.gateway_cgroup.destroy()
         for mount in filter(Path.is_mount, (self.store, self.data)):
             subprocess.run(["umount", mount], check=True)
         shutil.rmtree(self.data)

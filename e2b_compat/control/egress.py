@@ -1,0 +1,21 @@
+"""Routes for a sandbox's egress policy and its audit log."""
+
+import msgspec
+from starlette.responses import Response
+
+from e2b_compat.control.call import Call
+from e2b_compat.control.network import NetworkUpdate
+from e2b_compat.http.bodies import JsonResponse, timestamp
+
+
+async def update_network(call: Call) -> Response:
+    body = call.body(NetworkUpdate)
+    await call.services.engine.sandboxes.set_egress(
+        call.sandbox(), body.egress(body.allow_internet_access)
+    )
+    return Response(status_code=204)
+
+
+async def decisions(call: Call) -> Response:
+    views = [msgspec.structs.asdict(decision) for decision in call.sandbox().decisions]
+    return JsonResponse([{"timestamp": timestamp(view.pop("time")), **view} for view in views])

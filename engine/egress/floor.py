@@ -1,0 +1,66 @@
+"""The addresses that no sandbox reaches, whatever its policy says."""
+
+from collections.abc import Iterable
+from ipaddress import IPv4Address, IPv4Network
+
+# Guests have no IPv6, and the gateway dials none, so no form of it can smuggle these in.
+RESERVED = (
+    "0.0.0.0/8",
+    "10.0.0.0/8",
+    "100.64.0.0/10",
+    "127.0.0.0/8",
+    "168.63.129.16/32",  # Azure's platform services, on a public address.
+    "169.254.0.0/16",
+    "172.16.0.0/12",
+    "192.0.0.0/24",
+    "192.0.2.0/24",
+    "192.88.99.0/24",
+    "192.168.0.0/16",
+    "198.18.0.0/15",
+    "198.51.100.0/24",
+    "203.0.113.0/24",
+    "224.0.0.0/3",
+)
+
+
+class Networks:
+    """A set of networks whose lookups do not slow down as it grows."""
+
+    def __init__(self, networks: Iterable[str]) -> None:
+        self._by_mask: dict[int, dict[int, str]] = {}
+        for text in networks:
+            if ":" not in text:
+                network = IPv4Network(text, strict=False)
+                self._by_mask.setdefault(int(network.netmask), {})[int(network[0])] = text
+
+    def match(self, address: str) -> str | None:
+        """Return an entry that holds `address`."""
+        number = int(IPv4Address(address))
+        entries = (table.get(number & mask) for mask, table in self._by_mask.items())
+        return next(filter(None, entries), None)
+
+
+reserved = Networks(RESERVED)
+
+
+def parse_exception(text: str) -> tuple[str, int | None]:
+    """Read `ADDRESS[/BITS][:PORT]`, or raise ValueError."""
+    network, colon, port = text.partition(":")
+    if colon and not (port.isascii() and port.isdigit() and 0 < int(port) < 65536):
+        raise ValueError(f"{text!r} is not an IPv4 network with an optional port")
+    return str(IPv4Network(network, strict=False)), int(port) if colon else None
+
+
+class Floor:
+    def __init__(
+        self, blocked: Iterable[str], exceptions: Iterable[tuple[str, int | None]]
+    ) -> None:
+        self._blocked = Networks([*RESERVED, *blocked])
+        self._exceptions = [(Networks([network]), port) for network, port in exceptions]
+
+    def blocks(self, address: str, port: int | None) -> bool:
+        """Without a port, say whether every port is blocked."""
+        return self._blocked.match(address) is not None and not any(
+            networks.match(address) and (port is None or allowed in (None, port))
+            for networks, allowed in self._exceptions
+        )

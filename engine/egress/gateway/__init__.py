@@ -1,0 +1,1 @@
+"""Code that runs in the gateway: unprivileged, and parsing what guests send."""

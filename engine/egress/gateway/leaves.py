@@ -1,0 +1,41 @@
+"""TLS contexts: a certificate for each intercepted name, and the host's trust for upstreams."""
+
+import contextlib
+import functools
+import ssl
+import tempfile
+import time
+from pathlib import Path
+
+from engine import certificates
+
+_LEAF_DAYS, _REUSE_S = 30, 24 * 3600
+
+
+def for_guest(authority: bytes, name: str) -> ssl.SSLContext:
+    return _mint(authority, name, int(time.time()) // _REUSE_S)
+
+
+@functools.lru_cache(maxsize=1024)
+def _mint(authority: bytes, name: str, _day: int) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.set_alpn_protocols(["http/1.1"])
+    with tempfile.NamedTemporaryFile(dir="/tmp") as file:  # The gateway's own, in memory.
+        file.write(certificates.issue(authority, name, _LEAF_DAYS))
+        file.flush()
+        context.load_cert_chain(file.name)
+    return context
+
+
+@functools.cache
+def for_upstream() -> ssl.SSLContext:
+    """First called while the host's files are still in reach."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.hostname_checks_common_name = False
+    context.set_alpn_protocols(["http/1.1"])
+    paths = ssl.get_default_verify_paths()
+    hashed = Path(paths.capath).glob("*.[0-9]") if paths.capath else ()
+    for path in filter(None, (paths.cafile, *hashed)):
+        with contextlib.suppress(OSError):
+            context.load_verify_locations(path)
+    return context

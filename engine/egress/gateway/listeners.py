@@ -1,0 +1,117 @@
+"""One sandbox's two sockets, and everything that has come in through them."""
+
+import asyncio
+import contextlib
+import logging
+import resource
+import socket
+import struct
+import traceback
+from collections.abc import Coroutine
+from typing import Any, ClassVar
+
+from engine.egress.gateway import dns_service, sockets
+from engine.egress.gateway.flow import serve_flow
+from engine.egress.gateway.route import Route
+from engine.egress.gateway.tenant import MAX_LOOKUPS, Tenant
+from engine.host.network import IP_PKTINFO
+
+MAX_FLOWS = 512
+_ASSURED_FLOWS = 16  # What every sandbox still gets when the gateway is nearly full.
+_MAX_QUERIES = 4 * MAX_LOOKUPS
+_PKTINFO = struct.Struct("i4s4s")
+_log = logging.getLogger(__name__)
+
+
+class Listeners:
+    """A connection belongs to the sandbox whose socket it came in on, whatever it claims."""
+
+    _all_flows: ClassVar[int] = 0
+
+    def __init__(self, tenant: Tenant, tcp: socket.socket, udp: socket.socket) -> None:
+        self.tenant, self._tcp, self._udp = tenant, tcp, udp
+        self._flows: dict[asyncio.Task[None], Route] = {}
+        self._queries: set[asyncio.Task[None]] = set()
+        tcp.setblocking(False)
+        udp.setblocking(False)
+        self._loops = [asyncio.create_task(self._accept()), asyncio.create_task(self._receive())]
+
+    async def cut_revoked(self) -> None:
+        revoked = {
+            task: route
+            for task, route in self._flows.items()
+            if route.revoked() or route.port == 53
+        }
+        for route in revoked.values():
+            route.audit("connection", False, "revoked", "the policy changed")
+        await _cancel([*revoked, *self._queries])
+
+    async def close(self) -> None:
+        await _cancel([*self._loops, *self._flows, *self._queries])
+        self._tcp.close()
+        self._udp.close()
+
+    async def _accept(self) -> None:
+        while True:
+            await sockets.readable(self._tcp)
+            try:
+                guest = sockets.prepare(self._tcp.accept()[0])
+            except BlockingIOError:
+                continue
+            except OSError:  # Out of descriptors.
+                await asyncio.sleep(0.1)
+                continue
+            self._begin(guest)
+
+    def _begin(self, guest: socket.socket) -> None:
+        def on_end(task: asyncio.Task[None]) -> None:
+            guest.close()
+            del self._flows[task]
+            Listeners._all_flows -= 1
+
+        route = Route(self.tenant, *guest.getsockname())
+        crowded = Listeners._all_flows > resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
+        if len(self._flows) >= (_ASSURED_FLOWS if crowded else MAX_FLOWS):
+            route.audit("connection", False, "too_many_connections", f"{len(self._flows)} are open")
+            guest.close()
+            return
+        task = _spawn(serve_flow(route, guest))
+        self._flows[task] = route
+        Listeners._all_flows += 1
+        task.add_done_callback(on_end)
+
+    async def _receive(self) -> None:
+        while True:
+            await sockets.readable(self._udp)
+            with contextlib.suppress(OSError):
+                packet, control, _, peer = self._udp.recvmsg(dns_service.MAX_QUERY_BYTES + 1, 64)
+                if len(self._queries) < _MAX_QUERIES:
+                    task = _spawn(self._answer(packet, _PKTINFO.unpack(control[0][2])[2], peer))
+                    self._queries.add(task)
+                    task.add_done_callback(self._queries.discard)
+
+    async def _answer(self, packet: bytes, asked: bytes, peer: tuple[str, int]) -> None:
+        if reply := await dns_service.answer(self.tenant, packet, socket.inet_ntoa(asked), 512):
+            source = (socket.IPPROTO_IP, IP_PKTINFO, _PKTINFO.pack(0, asked, bytes(4)))
+            with contextlib.suppress(OSError):
+                self._udp.sendmsg([reply], [source], 0, peer)
+
+
+def _spawn(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def report(task: asyncio.Task[None]) -> None:
+        if error := None if task.cancelled() else task.exception():
+            # Without the error's message, which could quote a secret.
+            frames = "".join(traceback.format_tb(error.__traceback__))
+            _log.error("Traceback of a %s that ended a flow:\n%s", type(error).__name__, frames)
+
+    task = asyncio.create_task(work)
+    task.add_done_callback(report)
+    return task
+
+
+async def _cancel(tasks: list[asyncio.Task[None]]) -> None:
+    for task in tasks:
+        task.cancel()
+    if tasks:
+        await asyncio.wait(tasks)
+        await asyncio.sleep(0)  # Transports close on the next turn.

@@ -1,0 +1,63 @@
+"""The gateway process. It does as the server says, and ends when the server does."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import os
+import socket
+import sys
+
+import dns.rdata
+import uvloop
+
+from engine.egress import messages
+from engine.egress.gateway import leaves
+from engine.egress.gateway.listeners import Listeners
+from engine.egress.gateway.tenant import Tenant
+from engine.egress.messages import Applied, Attach, Audit, Decision, Detach, Site, Update
+from engine.host.gateway_process import give_up_rights
+
+_MAX_UNSENT_BYTES = 1024 * 1024
+
+
+def main() -> None:
+    logging.basicConfig(format="%(asctime)s egress gateway: %(message)s", datefmt="%X")
+    uid, control, descriptors = map(int, sys.argv[2:])
+    leaves.for_upstream()
+    dns.rdata.load_all_types()  # type: ignore[no-untyped-call]
+    give_up_rights(uid)
+    uvloop.run(_serve(socket.socket(fileno=control), socket.socket(fileno=descriptors)))
+
+
+async def _serve(control: socket.socket, descriptors: socket.socket) -> None:
+    reader, writer = await asyncio.open_connection(sock=control)
+    site, attached = Site(), dict[str, Listeners]()
+
+    def report(key: str, decision: Decision) -> bool:
+        if has_room := writer.transport.get_write_buffer_size() < _MAX_UNSENT_BYTES:
+            writer.write(messages.encode(Audit(key, decision)))
+        return has_room
+
+    with contextlib.suppress(EOFError):
+        while True:
+            match await messages.receive(reader, messages.COMMANDS):
+                case Site() as surveyed if surveyed != site:
+                    site = surveyed
+                    for listeners in attached.values():
+                        listeners.tenant.adopt(listeners.tenant.plan, site)
+                        await listeners.cut_revoked()
+                case Attach(key, plan):
+                    tcp, udp = (
+                        socket.socket(fileno=fd) for fd in socket.recv_fds(descriptors, 1, 2)[1]
+                    )
+                    attached[key] = Listeners(
+                        Tenant(plan, site, functools.partial(report, key)), tcp, udp
+                    )
+                case Update(key, plan) if key in attached and plan != attached[key].tenant.plan:
+                    attached[key].tenant.adopt(plan, site)
+                    await attached[key].cut_revoked()
+                case Detach(key) if key in attached:
+                    await attached.pop(key).close()
+            writer.write(messages.encode(Applied()))
+    os._exit(0)  # At once: with no server, no policy is current.

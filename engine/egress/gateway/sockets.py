@@ -1,0 +1,98 @@
+"""TCP sockets that end with a reset unless told otherwise, so a cut stream never looks whole."""
+
+import asyncio
+import contextlib
+import socket
+import struct
+from collections.abc import Callable
+
+from engine.egress.gateway.sniffing import MAX_HEAD_BYTES, Presented
+
+READ_BYTES = 128 * 1024
+_SNIFF_TIMEOUT_S = 10
+_CLOSE_TIMEOUT_S = 60
+
+
+def prepare(sock: socket.socket) -> socket.socket:
+    sock.setblocking(False)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 120)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return sock
+
+
+def end_gently(sock: socket.socket) -> None:
+    """Let its close deliver what is unsent."""
+    with contextlib.suppress(OSError):
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 0, 0))
+
+
+async def readable(sock: socket.socket) -> None:
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(sock.fileno(), ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(sock.fileno())
+
+
+async def peek(sock: socket.socket, sniff: Callable[[bytes], Presented | None]) -> Presented:
+    """Find the name in a connection's first bytes, and leave them unread."""
+    seen = b""
+    try:
+        async with asyncio.timeout(_SNIFF_TIMEOUT_S):
+            while (presented := sniff(seen)) is None:
+                if seen:
+                    await asyncio.sleep(0.005)  # Bounds the work that a trickle can cause.
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, len(seen) + 1)
+                await readable(sock)
+                earlier, seen = seen, sock.recv(MAX_HEAD_BYTES, socket.MSG_PEEK)
+                if seen == earlier:  # It has closed its side.
+                    return Presented()
+            return presented
+    except TimeoutError:
+        return Presented()
+    finally:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
+
+
+async def copy(source: socket.socket, sink: socket.socket) -> None:
+    """Copy one direction, and pass on its end alone."""
+    loop = asyncio.get_running_loop()
+    while data := await loop.sock_recv(source, READ_BYTES):
+        await loop.sock_sendall(sink, data)
+    sink.shutdown(socket.SHUT_WR)
+
+
+class Stream:
+    def __init__(
+        self, sock: socket.socket, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        self._socket, self._reader, self._writer = sock, reader, writer
+
+    @property
+    def closed(self) -> bool:
+        return self._reader.at_eof() or self._writer.is_closing()
+
+    @property
+    def lost(self) -> bool:
+        return self._writer.is_closing()
+
+    async def read(self) -> bytes:
+        return await self._reader.read(READ_BYTES)
+
+    async def write(self, data: bytes | None) -> None:
+        if self._writer.is_closing():
+            raise ConnectionResetError
+        self._writer.write(data or b"")
+        await self._writer.drain()
+
+    async def close(self) -> None:
+        end_gently(self._socket)
+        self._writer.close()
+        async with asyncio.timeout(_CLOSE_TIMEOUT_S):
+            await self._writer.wait_closed()
+
+    def abort(self) -> None:
+        self._writer.transport.abort()

@@ -1,0 +1,91 @@
+"""What the server and its gateway say to each other. Both are always of the same release."""
+
+import asyncio
+from typing import Literal, TypeVar
+
+import msgspec
+
+from engine.records import Egress
+
+_MAX_BYTES = 32 * 1024 * 1024
+_T = TypeVar("_T")
+
+
+class Site(msgspec.Struct, frozen=True, tag=True):
+    """The host's and the operator's part of every decision."""
+
+    resolvers: list[str] = []
+    blocked: list[str] = []
+    exceptions: list[tuple[str, int | None]] = []
+    mirrors: dict[str, list[str]] = {}  # Resolved by the server, which opens the filter for them.
+    passthrough: list[str] = []
+
+
+class Plan(msgspec.Struct, frozen=True):
+    """All that the gateway knows of one sandbox."""
+
+    egress: Egress
+    secrets: dict[str, bytes]
+    authority: bytes  # The certificate and key that its guest trusts.
+
+    def __repr__(self) -> str:
+        return "Plan(...)"
+
+
+class Attach(msgspec.Struct, tag=True):
+    """Its TCP and UDP sockets are waiting on the descriptor channel."""
+
+    key: str
+    plan: Plan
+
+
+class Update(msgspec.Struct, tag=True):
+    key: str
+    plan: Plan
+
+
+class Detach(msgspec.Struct, tag=True):
+    key: str
+
+
+class Applied(msgspec.Struct, tag=True):
+    """Answers each of the above, in order, once it is in force."""
+
+
+class Decision(msgspec.Struct, frozen=True):
+    time: float
+    kind: Literal["dns", "connection", "request", "dropped"]
+    allowed: bool
+    reason: str
+    name: str | None = None
+    address: str | None = None
+    port: int | None = None
+    detail: str = ""
+
+
+class Audit(msgspec.Struct, tag=True):
+    key: str
+    decision: Decision
+
+
+Command = Site | Attach | Update | Detach
+COMMANDS: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
+REPORTS: msgspec.msgpack.Decoder[Applied | Audit] = msgspec.msgpack.Decoder(Applied | Audit)
+
+
+def encode(message: Command | Applied | Audit) -> bytes:
+    payload = msgspec.msgpack.encode(message)
+    return len(payload).to_bytes(4) + payload
+
+
+async def receive(
+    reader: asyncio.StreamReader, decoder: msgspec.msgpack.Decoder[_T], limit: int = _MAX_BYTES
+) -> _T:
+    """Raises EOFError when the other side has gone, or has stopped making sense."""
+    try:
+        length = int.from_bytes(await reader.readexactly(4))
+        if length > limit:
+            raise EOFError("an oversized message")
+        return decoder.decode(await reader.readexactly(length))
+    except (OSError, ValueError, RecursionError, msgspec.MsgspecError) as error:
+        raise EOFError(type(error).__name__) from None

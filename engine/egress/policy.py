@@ -1,0 +1,122 @@
+"""Decides what a sandbox may reach, with no I/O.
+
+DNS confers nothing: a connection is judged by the name that it presents, which the gateway resolves
+for itself, or else by its address. There is no table of learned addresses to forge or to go stale.
+"""
+
+import enum
+from typing import NamedTuple
+
+from engine.egress.floor import Floor, Networks
+from engine.egress.messages import Site
+from engine.egress.names import best_match
+from engine.records import Egress, Injection
+
+EVERYTHING = "0.0.0.0/0"
+HTTP, HTTPS = 80, 443
+_USUAL_RESOLVER = "8.8.8.8"
+
+
+class Mode(enum.StrEnum):
+    DENY = "deny"
+    SPLICE = "splice"
+    PASSTHROUGH = "passthrough"
+    INTERCEPT = "intercept"
+
+
+class Verdict(NamedTuple):
+    """With `resolve`, the guest's address is ignored and the name's own are dialled."""
+
+    mode: Mode
+    reason: str
+    detail: str = ""
+    resolve: bool = False
+
+
+class Policy:
+    def __init__(self, egress: Egress, site: Site) -> None:
+        self.egress, self.site = egress, site
+        self.floor = Floor(site.blocked, site.exceptions)
+        self._allowed, self._names = Networks(egress.allow_networks), set(egress.allow_names)
+        no_internet = [EVERYTHING] if egress.allow_internet is False else []
+        self._denied = Networks([*egress.deny_networks, *no_internet])
+        self.restricted = bool(no_internet) or EVERYTHING in egress.deny_networks
+        self._mirror_addresses = {each for found in site.mirrors.values() for each in found}
+
+    def judge(self, address: str, port: int, name: str | None) -> Verdict:
+        if name is None or port not in (HTTP, HTTPS):
+            return self._by_address(address, port)
+        watched = name in self.site.mirrors or (port == HTTPS and bool(self.injections(name)))
+        if pattern := best_match(name, self._names):
+            exempt = port == HTTPS and not watched and best_match(name, self.site.passthrough)
+            return Verdict(
+                Mode.PASSTHROUGH if exempt else Mode.INTERCEPT, "allowed_name", pattern, True
+            )
+        if "*" in self._names:
+            return Verdict(Mode.INTERCEPT if watched else Mode.SPLICE, "allowed_name", "*", True)
+        verdict = self._by_address(address, port, mirror=name in self.site.mirrors)
+        if watched and verdict.mode is not Mode.DENY:
+            return verdict._replace(mode=Mode.INTERCEPT, resolve=True)
+        return verdict
+
+    def vet(self, address: str, port: int, name: str) -> Verdict:
+        """Judge an address that the gateway found for a name that it has judged already."""
+        mirror = address in self.site.mirrors.get(name, ())
+        if self.grant(name) and (mirror or not self.floor.blocks(address, port)):
+            return Verdict(Mode.SPLICE, "allowed_name")
+        return self._by_address(address, port, mirror=mirror)  # A rule or a mirror is no grant.
+
+    def name_matters(self, address: str, port: int) -> bool:
+        """Whether to wait for the client's first bytes before dialling."""
+        by_rule = port == HTTPS and bool(self.egress.rules)
+        return port in (HTTP, HTTPS) and (
+            bool(self._names) or by_rule or address in self._mirror_addresses
+        )
+
+    def grant(self, name: str) -> str | None:
+        return best_match(name, self._names) or ("*" if "*" in self._names else None)
+
+    def injections(self, name: str) -> list[Injection]:
+        pattern = best_match(name, self.egress.rules)
+        return self.egress.rules[pattern] if pattern else []
+
+    def passthrough_in_effect(self) -> list[str]:
+        # Of two patterns that overlap, one covers the other.
+        both = {*self._names, *self.site.passthrough}
+        return sorted(
+            each
+            for each in both
+            if best_match(each, self._names) and best_match(each, self.site.passthrough)
+        )
+
+    def open_resolvers(self, asked: str) -> list[str] | None:
+        """Where to look up any name for a query sent to `asked`; None if only granted names are."""
+        if not self.restricted:
+            return self.resolvers
+        if self._allowed.match(asked) and not self.floor.blocks(asked, 53):
+            return [asked]
+        # The guest's own resolver stands in for those that it would use elsewhere.
+        named = [_USUAL_RESOLVER] if self.egress.dns_servers is None else self.egress.dns_servers
+        return self.resolvers if any(map(self._allowed.match, named)) else None
+
+    @property
+    def resolvers(self) -> list[str]:
+        if self.egress.dns_servers:
+            return [each for each in self.egress.dns_servers if not self.floor.blocks(each, 53)]
+        return self.site.resolvers
+
+    def _by_address(self, address: str, port: int, *, mirror: bool = False) -> Verdict:
+        if not mirror and self.floor.blocks(address, port):
+            return Verdict(
+                Mode.DENY, "private_address", "no policy opens private or host addresses"
+            )
+        if entry := self._allowed.match(address):
+            return Verdict(Mode.SPLICE, "allowed_address", entry)
+        if entry := self._denied.match(address):
+            closed = self.egress.allow_internet is False
+            return Verdict(
+                Mode.DENY,
+                "denied_address",
+                "internet access is off" if closed else f"the deny list has {entry}",
+            )
+        return Verdict(Mode.SPLICE, "open_default")

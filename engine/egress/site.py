@@ -1,0 +1,46 @@
+"""Reads what the gateway needs to know about the host. Everything here blocks."""
+
+import contextlib
+import ipaddress
+import re
+import socket
+from pathlib import Path
+
+from engine.config import EgressConfig
+from engine.egress.messages import Site
+
+_LOCAL_ROUTE = re.compile(r"\|-- ([0-9.]+)\n(?: +/.*\n)*? +/([0-9]+) host LOCAL")
+
+
+def survey(config: EgressConfig, mirrors: dict[str, list[str]]) -> Site:
+    return Site(
+        resolvers=list(config.resolvers) or _host_resolvers(),
+        blocked=sorted({*config.blocked, *_host_addresses()}),
+        exceptions=list(config.exceptions),
+        mirrors=mirrors,
+        passthrough=list(config.passthrough),
+    )
+
+
+def resolve_on_host(name: str) -> list[str]:
+    """As the host's own programs would, /etc/hosts included."""
+    try:
+        found = socket.getaddrinfo(name, None, socket.AF_INET, socket.SOCK_STREAM)
+    except OSError:
+        return []
+    return sorted({str(each[4][0]) for each in found})
+
+
+def _host_addresses() -> list[str]:
+    table = Path("/proc/self/net/fib_trie").read_text()
+    return [f"{address}/{bits}" for address, bits in _LOCAL_ROUTE.findall(table)]
+
+
+def _host_resolvers() -> list[str]:
+    found = []
+    with contextlib.suppress(FileNotFoundError):
+        text = Path("/etc/resolv.conf").read_text(errors="replace")
+        for address in re.findall(r"^nameserver\s+([0-9a-fA-F.:]+)\s*$", text, re.MULTILINE):
+            with contextlib.suppress(ValueError):
+                found.append(str(ipaddress.ip_address(address)))
+    return found or ["127.0.0.1"]

@@ -1,0 +1,107 @@
+"""nftables rules: those inside each VM's namespace, and the one table on the host."""
+
+import contextlib
+import logging
+import threading
+
+from engine.egress.floor import RESERVED
+from engine.egress.messages import Site
+from engine.errors import HostError
+from engine.host import tools
+from envd.wire import GUEST_ADDRESS, HOST_ADDRESS
+
+CATCH_ALL_PORT = 1
+# Every address is local in the namespace, so what passes here ends at a socket and goes no further.
+# There is no connection tracking, whose tables the whole host would share.
+NAMESPACE_RULES = f"""
+table inet sandbox {{
+    chain screen {{
+        type filter hook prerouting priority -450; policy drop;
+        ip saddr {GUEST_ADDRESS} ip frag-off & 0x3fff == 0 accept
+    }}
+    chain divert {{
+        type filter hook prerouting priority -150; policy drop;
+        tcp flags & (syn | ack) != syn accept
+        limit rate over 1000/second burst 2000 packets drop
+        meta l4proto tcp tproxy ip to {HOST_ADDRESS}:{CATCH_ALL_PORT} accept
+        meta l4proto tcp reject with tcp reset
+        udp dport 53 accept
+        reject with icmpx admin-prohibited
+    }}
+    chain forward {{
+        type filter hook forward priority 0; policy drop;
+    }}
+}}
+"""
+_log = logging.getLogger(__name__)
+
+
+def load(rules: str) -> None:
+    """Applies to this thread's network namespace. Blocks."""
+    tools.run(["nft", "-f", "-"], stdin=rules.encode())
+
+
+class OutputFilter:
+    """Holds the gateway's uid to the floor, in case its own checks fail. Everything here blocks."""
+
+    def __init__(self, name: str, uid: int) -> None:
+        self._table, self._uid = f"inet {name}", uid
+        self._installed: tuple[Site, bytes] | None = None
+        self._lock = threading.Lock()
+        self._removed = False
+
+    def ensure(self, site: Site) -> None:
+        with self._lock:
+            if self._removed:
+                return
+            if self._installed and self._installed[0] == site:
+                if self._listing() == self._installed[1]:
+                    return
+                _log.warning("The egress filter was removed or changed, and is installed again")
+            load(self._removal() + self._rules(site))
+            self._installed = site, self._listing()
+
+    def remove(self) -> None:
+        with self._lock, contextlib.suppress(HostError):
+            self._removed = True
+            load(self._removal())
+
+    def _listing(self) -> bytes:
+        try:
+            return tools.run(["nft", "list", "table", *self._table.split()])
+        except HostError:
+            return b""
+
+    def _removal(self) -> str:
+        # Made first, in case it is absent.
+        return f"table {self._table}\ndelete table {self._table}\n"
+
+    def _rules(self, site: Site) -> str:
+        opened = [
+            f"{'ip6' if ':' in each else 'ip'} daddr {each} meta l4proto {{ tcp, udp }} th dport 53"
+            for each in site.resolvers
+        ]
+        opened += [
+            f"ip daddr {network} tcp dport {port or '1-65535'}" for network, port in site.exceptions
+        ]
+        opened += [
+            f"ip daddr {each} tcp dport {{ 80, 443 }}"
+            for found in site.mirrors.values()
+            for each in found
+        ]
+        closed = ["meta nfproto ipv6", "fib daddr type != unicast"]
+        closed += [f"ip daddr {network}" for network in (*RESERVED, *site.blocked)]
+        rules = "\n".join(
+            [*(f"{each} accept" for each in opened), *(f"{each} reject" for each in closed)]
+        )
+        return f"""
+            table {self._table} {{
+                chain gateway {{
+                    {rules}
+                }}
+                chain output {{
+                    type filter hook output priority -150; policy accept;
+                    meta skuid {self._uid} jump gateway
+                }}
+            }}
+        """
