@@ -7,7 +7,7 @@ PYTEST := $(AS_ROOT) $(BIN)/python -B -m tests.support.sealed $(BIN)/python -B -
 .PHONY: demo test quick soak lint lock setup test-setup
 
 demo: setup
-	$(AS_ROOT) $(BIN)/e2b-compat run -- $(BIN)/python examples/hello.py
+	$(AS_ROOT) $(BIN)/e2b-compat run --templates base -- $(BIN)/python examples/hello.py
 
 test: lint
 	$(PYTEST) $(ARGS)

@@ -16,6 +16,8 @@ import msgspec
 from e2b_compat.settings import UsageError
 
 NAME = "client.json"
+# With these set, the SDK would go elsewhere whatever E2B_DOMAIN says.
+OVERRIDES = ("E2B_API_URL", "E2B_SANDBOX_URL", "E2B_DEBUG")
 _TRUST_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS")
 _SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----")

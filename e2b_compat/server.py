@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import errno
-import importlib.resources
 import logging
 import resource
 import signal
@@ -18,12 +17,13 @@ import uvloop
 
 import engine
 from e2b_compat import client_file, tls
+from e2b_compat.built_ins import load_recipe
 from e2b_compat.client_file import ClientFile
 from e2b_compat.credentials import DEFAULT_TEAM, Credentials
 from e2b_compat.http.protocol import serving
 from e2b_compat.router import Router
 from e2b_compat.services import MIGRATIONS, Services
-from e2b_compat.settings import Settings, UsageError
+from e2b_compat.settings import BUILT_IN_TEMPLATES, Settings, UsageError
 
 _log = logging.getLogger(__name__)
 
@@ -54,11 +54,6 @@ def engine_config(settings: Settings) -> engine.EngineConfig:
     )
 
 
-def built_in_recipes() -> list[engine.Recipe]:
-    text = importlib.resources.files("templates").joinpath("base.toml").read_bytes()
-    return [msgspec.toml.decode(text, type=engine.Recipe)]
-
-
 def sandbox_variables(record: engine.SandboxRecord) -> dict[str, str]:
     return {
         "E2B_SANDBOX": "true",
@@ -82,11 +77,14 @@ def serve(settings: Settings) -> None:
             context, ca = tls.issue_private(config.data_dir / "tls", domain.partition(":")[0])
         backend = engine.choose_backend(config)
         _announce(backend, settings)
-        for recipe in built_in_recipes():
+        recipes = [load_recipe(name) for name in BUILT_IN_TEMPLATES if name in settings.templates]
+        for recipe in recipes[:1]:  # Here, where Ctrl-C interrupts it.
             engine.build_disk(config.cache_dir, recipe)
         host, port = sockets[0].getsockname()[:2]
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        uvloop.run(_run(config, backend, sockets, context, ClientFile(domain, "", host, port, ca)))
+        uvloop.run(
+            _run(config, backend, recipes, sockets, context, ClientFile(domain, "", host, port, ca))
+        )
     _log.info("Stopped")
 
 
@@ -105,6 +103,7 @@ def _announce(backend: engine.Backend, settings: Settings) -> None:
 async def _run(
     config: engine.EngineConfig,
     backend: engine.Backend,
+    recipes: list[engine.Recipe],
     sockets: list[socket.socket],
     context: ssl.SSLContext,
     client: ClientFile,
@@ -118,7 +117,7 @@ async def _run(
         stack.push_async_callback(database.close)
         credentials = Credentials(database, engine.read_or_make_key(config.data_dir / "token.key"))
         await credentials.load()
-        opening = engine.open_engine(config, backend, built_in_recipes(), sandbox_variables)
+        opening = engine.open_engine(config, backend, recipes, sandbox_variables)
         services = Services(
             await stack.enter_async_context(opening), credentials, database, client.domain
         )

@@ -15,6 +15,7 @@ import msgspec
 from msgspec import Meta
 
 DEFAULT_CONFIG = Path("/etc/e2b-compat.toml")
+BUILT_IN_TEMPLATES = ("base", "code-interpreter-v1")
 _PREFIX = "E2B_COMPAT_"
 _LABEL = r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"
 _Path = Annotated[str, Meta(min_length=1, pattern="^[^\0]*$")]
@@ -50,6 +51,10 @@ class Settings(msgspec.Struct, frozen=True):
         Annotated[int, Meta(ge=2048, le=2**32)] | None,
         Meta(description="of the XFS image when it is first made, if not 90 percent of free space"),
     ] = None
+    templates: Annotated[
+        list[Literal["base", "code-interpreter-v1"]],
+        Meta(description="built-in templates to build, and for `run` to wait for (default: all)"),
+    ] = msgspec.field(default_factory=lambda: list(BUILT_IN_TEMPLATES))  # type: ignore[arg-type]
     egress_allow: Annotated[
         list[str], Meta(description="private networks that sandboxes may reach: CIDR[:PORT],...")
     ] = []
@@ -156,7 +161,7 @@ def _read_file(path: Path) -> dict[str, object]:
 
 
 def _convert(name: str, value: object, place: str, *, strict: bool) -> object:
-    if isinstance(value, str) and not strict and name.startswith("egress_"):
+    if isinstance(value, str) and not strict and name.startswith(("egress_", "templates")):
         value = value.replace(",", " ").split()
     try:
         return msgspec.convert(value, _TYPES[name], strict=strict)

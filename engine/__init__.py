@@ -22,6 +22,7 @@ from engine.errors import (
     SandboxPaused,
     ShuttingDown,
     StoreFull,
+    TemplateNotReady,
 )
 from engine.guest.client import Guest, ProcessEvent
 from engine.hop_by_hop import Headers, end_to_end
@@ -94,6 +95,7 @@ __all__ = [
     "StoreFull",
     "Tagged",
     "Tasks",
+    "TemplateNotReady",
     "VmmChoice",
     "build_disk",
     "certificates",

@@ -2,12 +2,12 @@
 
 import asyncio
 import contextlib
-import functools
 import logging
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from engine import restart
+from engine.built_ins import BuiltIns
 from engine.catalog import Catalog
 from engine.config import EngineConfig
 from engine.egress.authority import Authorities
@@ -18,7 +18,7 @@ from engine.egress.supervisor import Gateway
 from engine.errors import HostError
 from engine.fleet import Fleet, explained, gateway_uid, host_name
 from engine.host.volume import Volume
-from engine.images.recipes import Recipe, build_disk
+from engine.images.recipes import Recipe
 from engine.records import Egress, SandboxRecord
 from engine.sandboxes import Sandboxes
 from engine.store import files
@@ -38,6 +38,7 @@ _log = logging.getLogger(__name__)
 class Engine:
     sandboxes: Sandboxes
     catalog: Catalog
+    built_ins: BuiltIns
     vault: Vault
     _gateway: Gateway
 
@@ -48,7 +49,7 @@ class Engine:
 
 @contextlib.asynccontextmanager
 async def open_engine(
-    config: EngineConfig, backend: Backend, recipes: Sequence[Recipe], variables_of: VariablesOf
+    config: EngineConfig, backend: Backend, recipes: list[Recipe], variables_of: VariablesOf
 ) -> AsyncIterator[Engine]:
     """Recover what the last server left, and on leaving save what runs.
 
@@ -80,7 +81,10 @@ async def open_engine(
         tasks = Tasks()
         vault = Vault(tables.secrets, vault_key, tasks, gateway.update_owner)
         collector = _Collector(store, tables, tasks)
-        catalog = Catalog(tables, store, fleet, tasks, authorities, collector.request)
+        catalog = Catalog(tables, store, tasks, collector.request)
+        built_ins = BuiltIns(
+            tables, store, fleet, tasks, authorities, config.cache_dir, collector.request
+        )
         transitions = Transitions(
             tables, store, fleet, tasks, variables_of, plan_of, collector.request
         )
@@ -90,13 +94,15 @@ async def open_engine(
         await restart.recover(transitions, fleet, tasks)
         stack.push_async_callback(restart.suspend_all, transitions)
         stack.push_async_callback(tasks.drain)
-        for recipe in recipes:
-            with explained(f"install the {recipe.name} template"):
-                await catalog.install(
-                    recipe, functools.partial(build_disk, config.cache_dir, recipe)
-                )
+        await stack.enter_async_context(built_ins.installing(recipes))
         collector.request()
-        yield Engine(Sandboxes(tables, store, catalog, transitions, tasks), catalog, vault, gateway)
+        yield Engine(
+            Sandboxes(tables, store, catalog, built_ins, transitions, tasks),
+            catalog,
+            built_ins,
+            vault,
+            gateway,
+        )
 
 
 async def _open_tables(config: EngineConfig, volume: Volume) -> Tables:

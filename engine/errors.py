@@ -33,6 +33,10 @@ class CheckpointUnusable(EngineError):
     """A checkpoint is damaged, or cannot resume on this host."""
 
 
+class TemplateNotReady(EngineError):
+    pass
+
+
 class ShuttingDown(EngineError):
     pass
 

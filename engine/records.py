@@ -85,6 +85,7 @@ class Environment(msgspec.Struct, frozen=True):
     user: str = "root"
     workdir: str = ""
     variables: dict[str, str] = {}
+    start: str = ""  # Run as root after each boot, to start its services.
     authority: str = ""  # The egress CA that its disk trusts.
 
 
@@ -131,10 +132,9 @@ class Build(msgspec.Struct, frozen=True, kw_only=True):
     environment: Environment
     created_at: float
     source_sandbox: str | None = None
-    # Built-in templates only: the disk's recipe, what to run before saving memory, and the memory
-    # checkpoints made so far, oldest first, by shape and platform.
+    # Built-in templates only: the disk's recipe, and the memory checkpoints made so far, oldest
+    # first, by shape and platform.
     recipe_key: str | None = None
-    warm_up: str = ""
     booted: dict[str, str] = {}
 
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from engine.catalog import Catalog, Tagged
+from engine.built_ins import BuiltIns
+from engine.catalog import Catalog, Reference, Tagged
 from engine.errors import (
     EngineError,
     GuestUnavailable,
@@ -41,11 +42,12 @@ class Sandboxes:
         tables: Tables,
         store: CheckpointStore,
         catalog: Catalog,
+        built_ins: BuiltIns,
         transitions: Transitions,
         tasks: Tasks,
     ) -> None:
         self._tables, self._store, self._catalog = tables, store, catalog
-        self._transitions, self._tasks = transitions, tasks
+        self._built_ins, self._transitions, self._tasks = built_ins, transitions, tasks
 
     def find(self, sandbox_id: str) -> Sandbox | None:
         """Look up a sandbox whoever owns it."""
@@ -70,6 +72,7 @@ class Sandboxes:
         memory_mib: int | None = None,
     ) -> Sandbox:
         async def work() -> list[Sandbox]:
+            self._built_ins.require_ready(Reference.parse(template).name)
             source = self._catalog.resolve(owner, template)
             with self._catalog.using(source):
                 return [await self._create(owner, source, options, vcpus, memory_mib)]
@@ -264,8 +267,8 @@ class Sandboxes:
     ) -> Sandbox:
         template, build = source.template, source.build
         shape = build.shape.resized(vcpus, memory_mib)
-        if build.recipe_key:
-            checkpoint = await self._catalog.booted(template.id, shape)
+        if build.recipe_key and template.name:
+            checkpoint = await self._built_ins.booted(template.name, shape)
         else:
             checkpoint = await self._store.load(build.checkpoint_id, owner)
         variables = {**build.environment.variables, **options.variables}

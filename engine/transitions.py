@@ -25,6 +25,7 @@ from engine.errors import (
 from engine.failpoints import failpoint
 from engine.fleet import Fleet, explained
 from engine.guest import rituals
+from engine.guest.client import within
 from engine.machine import Machine
 from engine.records import Egress, Loss, OnTimeout, SandboxRecord, Shape, State
 from engine.sandbox import Sandbox
@@ -35,6 +36,7 @@ from engine.tasks import Tasks
 from envd import wire
 
 VariablesOf = Callable[[SandboxRecord], Mapping[str, str]]
+_SERVICES_TIMEOUT_S = 40
 _MAX_LOSSES = 1000
 _RETRY_EXPIRY_S = 10
 _LONGEST_TIMER_S = 3600
@@ -101,6 +103,8 @@ class Transitions:
                 boot_as=boot_as,
                 replacing=old,
             )
+            if boot and record.environment.start:
+                await self._start_services(sandbox, machine)
             record = replace(
                 record, state=State.RUNNING, checkpoint_id=source.id, machine_id=machine.id
             )
@@ -118,6 +122,14 @@ class Transitions:
         if old:
             await self._fleet.destroy(old, GuestUnavailable("the sandbox was rolled back"))
         self._collect_garbage()
+
+    async def _start_services(self, sandbox: Sandbox, machine: Machine) -> None:
+        """Its user may have broken them, and should still get the sandbox."""
+        try:
+            async with within(_SERVICES_TIMEOUT_S):
+                await rituals.run_script(machine.guest, sandbox.record.environment.start, "root")
+        except EngineError as error:
+            sandbox.log(f"The template's services did not start: {error}", "warn")
 
     def attach(self, sandbox: Sandbox, machine: Machine) -> None:
         def on_exit(_: object) -> None:

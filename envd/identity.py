@@ -12,6 +12,7 @@ from envd import wire
 from envd.libc import checked, libc
 
 # On a tmpfs, so that a restarted envd still knows its sandbox and a cold boot does not.
+# Services that are older than their sandbox read their variables from it.
 _SAVED = "/run/envd/identity"
 _BOOT_ID = "/run/envd/boot_id"
 _KERNEL_BOOT_ID = "/proc/sys/kernel/random/boot_id"
@@ -28,7 +29,7 @@ def current() -> wire.Identity:
 def load_saved() -> None:
     global _current
     with contextlib.suppress(OSError, msgspec.MsgspecError), open(_SAVED, "rb") as file:
-        _current = msgspec.msgpack.decode(file.read(), type=wire.Identity)
+        _current = msgspec.json.decode(file.read(), type=wire.Identity)
 
 
 def assume(request: wire.Init) -> None:
@@ -38,7 +39,7 @@ def assume(request: wire.Init) -> None:
     previous, _current = _current, request.identity
     # A full or rearranged filesystem must not keep a sandbox from resuming.
     with contextlib.suppress(OSError):
-        _write(_SAVED, msgspec.msgpack.encode(_current))
+        _write(_SAVED, msgspec.json.encode(_current))
     if previous.sandbox_id == _current.sandbox_id:
         return
     with contextlib.suppress(OSError):

@@ -2,6 +2,7 @@ import os
 import shutil
 import socket
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import hypothesis
@@ -11,6 +12,7 @@ from e2b import AsyncSandbox, Sandbox
 from e2b_compat import tls
 from engine import certificates
 from tests.support.internet import PUBLIC_CA, Internet
+from tests.support.lane import run_lane
 from tests.support.server import Server
 from tests.support.waiting import PATIENCE
 
@@ -49,6 +51,19 @@ def ca_directory(workspace):
     (workspace / "ca.pem").write_text(ca + certificates.public_part(PUBLIC_CA))
     os.environ["SSL_CERT_FILE"] = str(workspace / "ca.pem")
     return workspace / "tls"
+
+
+@pytest.fixture(scope="session")
+def firecracker_lane(workspace, ca_directory):
+    with ThreadPoolExecutor() as pool:
+        yield pool.submit(run_lane, workspace / "lane", ca_directory)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def head_start(request):
+    """The lane keeps one core busy for minutes, so it runs beside the other tests."""
+    if any("firecracker_lane" in item.fixturenames for item in request.session.items):
+        request.getfixturevalue("firecracker_lane")
 
 
 @pytest.fixture(scope="session")

@@ -7,23 +7,22 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
 
-from e2b_compat.client_file import ClientFile, invoking_uid
+from e2b_compat.client_file import OVERRIDES, ClientFile, invoking_uid
 from e2b_compat.settings import Settings, UsageError, flag
 
 ALREADY_SERVING = 3
-# With these set, the SDK would go elsewhere whatever E2B_DOMAIN says.
-_OVERRIDES = ("E2B_API_URL", "E2B_SANDBOX_URL", "E2B_DEBUG")
 
 
 def run_command(settings: Settings, command: list[str]) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with _server(settings) as client:
-        environment = {name: value for name, value in os.environ.items() if name not in _OVERRIDES}
+        _await_templates(client, settings.templates)
+        environment = {name: value for name, value in os.environ.items() if name not in OVERRIDES}
         environment |= client.variables(settings.data_path)
         try:
             child = subprocess.Popen(command, **_as_invoking_user(environment))
@@ -35,6 +34,25 @@ def run_command(settings: Settings, command: list[str]) -> int:
             signal.signal(number, lambda received, _: child.send_signal(received))
         status = child.wait()
     return status if status >= 0 else 128 - status
+
+
+def _await_templates(client: ClientFile, names: Sequence[str]) -> None:
+    said = None
+    while pending := [
+        each
+        for each in client.get("/built-in-templates")
+        if each["name"] in names and each["state"] != "ready"
+    ]:
+        name, detail = pending[0]["name"], pending[0]["detail"]
+        if pending[0]["state"] == "failed":
+            raise UsageError(f"the {name} template could not be built: {detail}")
+        if said != (name, detail):
+            said = name, detail
+            print(
+                f"e2b-compat: waiting for {name} ({detail}); --templates base would not",
+                file=sys.stderr,
+            )
+        time.sleep(0.5)
 
 
 def _as_invoking_user(environment: dict[str, str]) -> dict[str, Any]:

@@ -46,6 +46,7 @@ _ROUTES: list[tuple[str, str, Handler]] = [
     ("GET", "/v2/sandboxes/{sandbox}/logs", telemetry.logs),
     ("POST", "/sandboxes/{sandbox}/snapshots", snapshots.create),
     ("POST", "/sandboxes/{sandbox}/rollback", snapshots.roll_back),
+    ("GET", "/built-in-templates", snapshots.built_in_templates),
     ("GET", "/snapshots", snapshots.list_snapshots),
     ("DELETE", "/templates/tags", _refuse("The template API")),
     ("DELETE", "/templates/{template}", snapshots.delete),

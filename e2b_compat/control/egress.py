@@ -10,9 +10,8 @@ from e2b_compat.http.bodies import JsonResponse, timestamp
 
 async def update_network(call: Call) -> Response:
     body = call.body(NetworkUpdate)
-    await call.services.engine.sandboxes.set_egress(
-        call.sandbox(), body.egress(body.allow_internet_access)
-    )
+    egress = body.egress(body.allow_internet_access)
+    await call.services.engine.sandboxes.set_egress(call.sandbox(), egress)
     return Response(status_code=204)
 
 

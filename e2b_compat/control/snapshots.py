@@ -54,3 +54,8 @@ async def delete(call: Call) -> Response:
 async def roll_back(call: Call) -> Response:
     await call.services.engine.sandboxes.roll_back(call.sandbox(), call.body(Rollback).snapshot)
     return Response(status_code=204)
+
+
+async def built_in_templates(call: Call) -> Response:
+    readiness = call.services.engine.built_ins.readiness()
+    return JsonResponse([{"name": name, **each._asdict()} for name, each in readiness.items()])

@@ -15,6 +15,7 @@ _STATUSES: dict[type[Exception], int] = {
     engine.GuestUnavailable: 502,
     engine.GuestUnresponsive: 503,
     engine.ShuttingDown: 503,
+    engine.TemplateNotReady: 503,
     engine.StoreFull: 507,
 }
 _REFUSAL_STATUSES = {
@@ -70,4 +71,8 @@ def as_api_error(error: Exception) -> ApiError:
     if status in (422, 500, 507):
         _log.error("A request failed: %r", str(error))
     # Another try would only wait as long again.
-    return ApiError(status, str(error), retry=not isinstance(error, engine.GuestUnresponsive))
+    return ApiError(
+        status,
+        str(error),
+        retry=not isinstance(error, engine.GuestUnresponsive | engine.TemplateNotReady),
+    )

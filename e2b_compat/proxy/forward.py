@@ -9,6 +9,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Send
 
 from e2b_compat.credentials import same
+from e2b_compat.envd_api.access import authorize
 from e2b_compat.http import bodies
 from e2b_compat.http.errors import Abort, ApiError, sandbox_not_found
 from e2b_compat.http.protocol import MAX_HEAD_BYTES, HttpConnection
@@ -20,6 +21,7 @@ from e2b_compat.services import Services
 from engine import Guest, GuestUnavailable, Headers, Ingress, PortClosed, Sandbox, end_to_end
 
 _DIAL_PAUSES_S = (0.1, 0.2, 0.3, 0.4)  # For a server that is just starting.
+_INTERPRETER_PORT = 49999
 _READ_BYTES = 64 * 1024
 _EVENTS_PER_TURN = 16
 _TLS_HANDSHAKE_S = 20
@@ -38,6 +40,9 @@ async def serve_port(
         problem = "invalid" if token else "missing"
         message = f"Private sandbox: the {headers.TRAFFIC_TOKEN} header is {problem}"
         raise ApiError(403, message, sandboxId=sandbox.id)
+    # The interpreter's own service checks nothing, and its clients send the token only here.
+    if port == _INTERPRETER_PORT and request.scope["path"].rstrip("/").endswith("/execute"):
+        authorize(request, services.credentials.access_token(sandbox.id))
     if request.method == "CONNECT":
         raise ApiError(405, "CONNECT is not proxied")
     guest = await reach(services, sandbox)

@@ -2,8 +2,6 @@
 
 import contextlib
 import logging
-import re
-import subprocess
 import urllib.parse
 from pathlib import Path
 
@@ -11,24 +9,13 @@ from engine.egress.floor import reserved
 from engine.egress.names import canonical
 from engine.egress.site import resolve_on_host
 from engine.errors import HostError
+from engine.host import package_tools
 from engine.store import files
 
 _HEADING = """\
 # Host names that sandboxes may reach on ports 80 and 443 although they resolve to private
 # addresses, one on each line. A sandbox's own policy still applies. Read when the server starts.
 """
-_PIP_DEFAULTS = (
-    "from pip._internal.models.index import PyPI as index;"
-    "print(index.simple_url, 'https://' + index.file_storage_domain)"
-)
-# Only host names are taken from the answers, so no credential is copied.
-_QUESTIONS = (
-    (["python3", "-I", "-c", _PIP_DEFAULTS], ""),
-    (["python3", "-I", "-m", "pip", "config", "list"], r"index-url|find-links"),
-    (["apt-get", "update", "--print-uris"], ""),
-    (["npm", "config", "get", "registry"], ""),
-    (["npm", "config", "list"], r"registry\"? ="),
-)
 _log = logging.getLogger(__name__)
 
 
@@ -57,23 +44,11 @@ def load_mirrors(path: Path) -> list[str]:
 
 
 def package_hosts() -> set[str]:
-    """The hosts that this machine's pip, apt and npm use."""
+    """The hosts that this machine's pip, apt and npm use, and none of their credentials."""
     hosts = set()
-    for argv, relevant in _QUESTIONS:
-        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-            output = subprocess.run(
-                argv,
-                input="",
-                capture_output=True,
-                text=True,
-                errors="replace",
-                timeout=30,
-                cwd="/",
-            ).stdout
-            lines = [line for line in output.splitlines() if re.search(relevant, line)]
-            for url in re.findall(r"https?://[^\s'\"\\]+", "\n".join(lines)):
-                with contextlib.suppress(ValueError):
-                    hosts.add(canonical(urllib.parse.urlsplit(url).hostname or ""))
+    for url in package_tools.repository_urls():
+        with contextlib.suppress(ValueError):
+            hosts.add(canonical(urllib.parse.urlsplit(url).hostname or ""))
     return {host for host in hosts if host}
 
 

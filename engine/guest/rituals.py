@@ -49,10 +49,10 @@ async def flush(guest: Guest) -> bool:
 
 
 async def run_script(guest: Guest, script: str, user: str = "", **variables: str) -> None:
-    """Run a script of our own, in a guest that no user has touched."""
+    """Run a script of our own, which must succeed."""
     command, said = wire.Command("/bin/bash", ["-l", "-c", script], variables), b""
     async for event in guest.follow(wire.Start(command, user, timeout_ms=_SCRIPT_TIMEOUT_MS)):
         if isinstance(event, wire.Output):
             said = (said + event.data)[-2000:]
         elif isinstance(event, wire.Exited) and event.code != 0:
-            raise HostError(f"preparing the template failed: {said.decode(errors='replace')}")
+            raise HostError(f"a template's script failed: {said.decode(errors='replace')}")

@@ -2,7 +2,7 @@
 
 import shutil
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from engine.errors import HostError
@@ -29,17 +29,28 @@ def locate(program: str, package: str | None = None) -> str:
     return path
 
 
-def run(argv: Sequence[str | Path], *, stdin: bytes = b"", cwd: Path | None = None) -> bytes:
+def run(
+    argv: Sequence[str | Path],
+    *,
+    stdin: bytes = b"",
+    cwd: Path | None = None,
+    variables: Mapping[str, str] | None = None,
+    title: str = "",
+) -> bytes:
     """Return a program's output, or raise with the end of its complaints."""
-    program = locate(str(argv[0]))
-    result = subprocess.run([program, *argv[1:]], input=stdin, cwd=cwd, capture_output=True)
+    command = [locate(str(argv[0])), *argv[1:]]
+    result = subprocess.run(
+        command, input=stdin, cwd=cwd, env=variables, capture_output=True, umask=0o022
+    )
     if result.returncode:
         complaint = (result.stderr or result.stdout).decode(errors="replace").strip()[-2000:]
-        raise HostError(f"{argv[0]} failed with status {result.returncode}: {complaint}")
+        raise HostError(f"{title or argv[0]} failed with status {result.returncode}: {complaint}")
     return result.stdout
 
 
-def run_contained(argv: Sequence[str | Path]) -> bytes:
+def run_contained(argv: Sequence[str | Path], variables: Mapping[str, str] | None = None) -> bytes:
     """Like `run`, but no mount or child of the program outlives this process, however it ends."""
     containment = ["setpriv", "--pdeathsig", "KILL", "unshare", "--mount", "--pid", "--kill-child"]
-    return run([*containment, locate(str(argv[0])), *argv[1:]])
+    return run(
+        [*containment, locate(str(argv[0])), *argv[1:]], variables=variables, title=str(argv[0])
+    )

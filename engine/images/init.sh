@@ -30,6 +30,7 @@ echo 1024 > /proc/sys/fs/inotify/max_user_instances
 echo 524288 > /proc/sys/fs/inotify/max_user_watches
 echo 131072 > /proc/sys/fs/inotify/max_queued_events
 echo 0 > /proc/sys/net/ipv4/ip_unprivileged_port_start
+echo "0 2147483647" > /proc/sys/net/ipv4/ping_group_range
 ulimit -n 65536
 
 # User processes get what memory is left and yield the CPU, so that envd always answers and the

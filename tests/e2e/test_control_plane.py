@@ -2,9 +2,6 @@ import asyncio
 import datetime
 import json
 import os
-import re
-import subprocess
-import sys
 import time
 
 import pytest
@@ -21,31 +18,12 @@ from e2b import (
     Volume,
 )
 
-from tests.support import assets
 from tests.support.guest import sh
 from tests.support.waiting import eventually
-
-SCRIPT = """
-import e2b, importlib.metadata
-sandbox = e2b.Sandbox.create()
-assert sandbox.commands.run("echo one > f; cat f").stdout == "one\\n"
-again = e2b.Sandbox.connect(sandbox.sandbox_id)
-assert again.files.read("f") == "one\\n"
-assert again.kill() and not sandbox.is_running()
-print(importlib.metadata.version("e2b"))
-"""
 
 
 def seconds_left(sandbox):
     return sandbox.get_info().end_at.timestamp() - time.time()
-
-
-@pytest.mark.parametrize("old", [True, False])
-def test_u01_u02_one_script_runs_on_an_old_sdk_and_the_newest(server, old):
-    assert re.fullmatch("e2b_[0-9a-f]{40}", server.api_key)
-    environment = {**os.environ, "PYTHONPATH": str(assets.old_sdk()) if old else ""}
-    version = subprocess.check_output([sys.executable, "-c", SCRIPT], env=environment, text=True)
-    assert (version.strip() == assets.OLD_SDK) == old
 
 
 @pytest.mark.quick

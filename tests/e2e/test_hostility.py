@@ -27,14 +27,12 @@ time.sleep(1)
 listener = socket.create_server(("", 49983))
 scripts = {scripts}
 def serve(peer):
-    with peer:
-        request = peer.recv(65536)
+    while request := peer.recv(65536):
         for word, (first, repeated) in scripts.items():
             if word.encode() in request:
                 peer.sendall(first)
                 while repeated:
                     peer.sendall(repeated * 5000)
-                peer.recv(1)
 while True:
     threading.Thread(target=serve, args=listener.accept()[:1]).start()
 """

@@ -376,7 +376,10 @@ def test_a14_an_echoed_secret_reaches_no_guest_log_or_file(server, internet):
     assert [
         (each.header("x-key"), each.header("accept-encoding")) for each in internet.requests
     ] == [([CANARY], ["identity"])] * 2
-    assert root(sandbox, "timeout 30 head -1 <(curl -sN https://api.test/events)") == "data: tick"
+    assert (
+        root(sandbox, "timeout 30 head -1 <(curl -sN https://api.test/events 2> /dev/null)")
+        == "data: tick"
+    )
     known = server.checkpoints()
     replies = [
         server.request("GET", path).text

@@ -12,8 +12,9 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from e2b import ALL_TRAFFIC, AsyncSecret, Sandbox, SandboxException, Secret
+from e2b import ALL_TRAFFIC, AsyncSecret, Sandbox, Secret, SecretException
 
+import e2b_compat
 from engine.fleet import gateway_uid
 from tests.support.assets import REPOSITORY
 from tests.support.egress import CANARY, curl, get, guest, injecting, only, root, send
@@ -92,7 +93,7 @@ async def test_secrets_are_write_only_and_outlive_the_server(server, internet):
         ("sec_x", "x", "400"),
         ("big", "x" * 20_000, "400"),
     ):
-        with pytest.raises(SandboxException, match=complaint):
+        with pytest.raises(SecretException, match=complaint):
             Secret.create(name, value)
     network = only("api.test", rules=injecting(f"a {Secret.fill(made)}", "api.test"))
     sandbox = guest(network)
@@ -182,7 +183,7 @@ def test_everyday_clients_work_through_interception(internet, tmp_path):
     for command, expected in {
         f"curl -s {site}/page": "a page",
         f"head -c 3M /dev/zero | curl -sv --data-binary @- {site}/page 2>&1 | grep -o '100 *'": "100",
-        f"head -1 <(curl -sN {site}/events)": "data: tick",
+        f"head -1 <(curl -sN {site}/events 2> /dev/null)": "data: tick",
         f"git clone -q {site}/repo && cat repo/file": "from git",
         f"pip install -q --index-url {site}/simple tiny && python -m tiny": "from pip",
         f"python -c 'from pip._vendor import requests; print(requests.get(\"{site}/page\").text)'": "a page",
@@ -314,6 +315,9 @@ def test_the_example_and_the_audit_command(server, internet):
     ):
         assert line in table
     assert CANARY not in table
+    assert {each.name for each in e2b_compat.egress_log(sandbox) if not each.allowed} == {
+        "forbidden.test"
+    }
     assert json.loads(
         subprocess.check_output([*audit, "--json", sandbox.sandbox_id])
     ) == server.decisions(sandbox)

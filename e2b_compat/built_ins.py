@@ -1,0 +1,30 @@
+"""Reads the recipes of the built-in templates."""
+
+import tomllib
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+import templates
+from engine import Recipe
+
+_HOME = Path(templates.__file__).parent
+
+
+def load_recipe(name: str) -> Recipe:
+    return msgspec.convert(_read(name), Recipe)
+
+
+def _read(name: str) -> dict[str, Any]:
+    fields = tomllib.loads((_HOME / f"{name}.toml").read_text())
+    for kind in ("setup_files", "boot_files"):
+        fields[kind] = {
+            f"{target}/{path.name}" if "*" in pattern else target: path.read_text()
+            for target, pattern in fields.get(kind, {}).items()
+            for path in sorted(_HOME.glob(pattern))
+        }
+    if "extends" not in fields:
+        return fields
+    parent = _read(fields.pop("extends"))
+    return parent | fields | {name: parent[name] + fields[name] for name in ("packages", "setup")}

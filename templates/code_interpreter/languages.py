@@ -1,0 +1,75 @@
+"""What differs between languages: how a kernel starts, and how it is given a variable."""
+
+import json
+import shlex
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+ALIASES = {"js": "javascript", "ts": "typescript"}
+# Modules are found without touching the kernel's own path or variables.
+_RUN = (
+    f"import runpy, sys; sys.path.append({str(Path(__file__).parents[1])!r});"
+    "runpy.run_module('code_interpreter.' + sys.argv.pop(1), run_name='__main__')"
+)
+
+
+class Language(NamedTuple):
+    """`assign` gives code that sets a variable, or removes it if the value is None."""
+
+    argv: list[str]
+    assign: Callable[[str, str | None], str]
+
+
+def _python(name: str, value: str | None) -> str:
+    environ = "__import__('os').environ"
+    return f"{environ}.pop({name!r}, None)" if value is None else f"{environ}[{name!r}] = {value!r}"
+
+
+def _javascript(name: str, value: str | None) -> str:
+    slot = f"process.env[{json.dumps(name)}]"
+    return f"delete {slot};" if value is None else f"{slot} = {json.dumps(value)};"
+
+
+def _bash(name: str, value: str | None) -> str:
+    if not (name.isascii() and name.isidentifier()):
+        return ":"  # A shell has no such variables.
+    if value is None:
+        return f"unset {name}"
+    # Escaped and in short lines, since the kernel types it into a terminal.
+    escaped = [f"\\x{byte:02x}" for byte in value.encode()]
+    pieces = ("".join(escaped[at : at + 500]) for at in range(0, len(escaped), 500))
+    return "\n".join([f"export {shlex.quote(name)}=", *(f"{name}+=$'{piece}'" for piece in pieces)])
+
+
+def _r(name: str, value: str | None) -> str:
+    def text(plain: str) -> str:
+        return f"intToUtf8(c({','.join(str(ord(each)) for each in plain)}))"
+
+    if value is None:
+        return f"Sys.unsetenv({text(name)})"
+    return f"do.call(Sys.setenv, setNames(list({text(value)}), {text(name)}))"
+
+
+def _java(name: str, value: str | None) -> str:
+    # A JVM cannot change its environment, so these are system properties, as at E2B.
+    if value is None:
+        return f"System.clearProperty({json.dumps(name)});"
+    return f"System.setProperty({json.dumps(name)}, {json.dumps(value)});"
+
+
+_CONNECT = ["-f", "{connection_file}"]
+LANGUAGES = {
+    "python": Language([sys.executable, "-P", "-c", _RUN, "python_kernel", *_CONNECT], _python),
+    "javascript": Language(
+        [sys.executable, "-P", "-c", _RUN, "bridge", "javascript", *_CONNECT], _javascript
+    ),
+    "bash": Language([sys.executable, "-P", "-m", "bash_kernel", *_CONNECT], _bash),
+    "r": Language(["R", "--no-echo", "-e", "IRkernel::main()", "--args", "{connection_file}"], _r),
+    "java": Language([sys.executable, "-P", "-c", _RUN, "bridge", "java", *_CONNECT], _java),
+}
+
+
+def kernel_language(language: str) -> str:
+    return "javascript" if language == "typescript" else language
