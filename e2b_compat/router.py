@@ -30,7 +30,7 @@ class Router:
         headers = request.headers
         if named := _SANDBOX_HOST.fullmatch(headers.get("host", "").lower()):
             text = f"{named[1]} {named[2]}"
-        elif "e2b-sandbox-id" in headers:
+        elif "e2b-sandbox-id" in headers and not _is_api_call(request):
             text = f"{headers.get('e2b-sandbox-port', wire.PORT)} {headers['e2b-sandbox-id']}"
         else:
             await self._control(scope, receive, send)
@@ -59,3 +59,9 @@ class Router:
                 await serve_port(self._services, sandbox, port, request, send)
         finally:
             self._free_slots += 1
+
+
+def _is_api_call(request: Request) -> bool:
+    """Some SDKs send envd's routing headers to the control plane too."""
+    for_envd = request.headers.get("e2b-sandbox-port", str(wire.PORT)) == str(wire.PORT)
+    return for_envd and request.scope["path"].startswith(("/sandboxes/", "/v2/sandboxes/"))

@@ -26,7 +26,8 @@ _JAVA = [
 ]
 _COMMANDS = {
     "javascript": ["node", f"{_HOME}/evaluator.js"],
-    "java": [*_JAVA, "-jar", f"{_HOME}/java-evaluator.jar"],
+    # A JVM will not handle a signal that it inherits as ignored.
+    "java": ["env", "--default-signal=INT", *_JAVA, "-jar", f"{_HOME}/java-evaluator.jar"],
 }
 
 

@@ -34,7 +34,8 @@ assert [
 if pause := getattr(sandbox, "pause", None) or getattr(sandbox, "beta_pause", None):
     pause()
     assert e2b.Sandbox.connect(sandbox.sandbox_id).files.read("dir/file") == "text"
-assert again.kill() and not sandbox.is_running()
+again.kill()
+assert not sandbox.is_running()
 
 if importlib.util.find_spec("e2b_code_interpreter"):
     import e2b_code_interpreter

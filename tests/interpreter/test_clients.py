@@ -72,14 +72,15 @@ def test_the_example_notebook(server, monkeypatch):
 def test_load_ext_configures_a_notebook(server, monkeypatch):
     monkeypatch.setenv("E2B_COMPAT_DATA_DIR", str(server.data))
     monkeypatch.setenv("E2B_DOMAIN", "nowhere.localhost:1")
-    monkeypatch.delenv("SSL_CERT_FILE")
     cells = [
         "from e2b_code_interpreter import Sandbox",
         "%load_ext e2b_compat",
         "Sandbox.create().run_code('6 * 7').text",
     ]
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
-    nbclient.NotebookClient(notebook, timeout=300).execute()
+    with monkeypatch.context() as untrusting:
+        untrusting.delenv("SSL_CERT_FILE")
+        nbclient.NotebookClient(notebook, timeout=300).execute()
     assert notebook.cells[-1].outputs[0].data["text/plain"] == "'42'"
 
 
