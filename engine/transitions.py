@@ -228,6 +228,8 @@ class Transitions:
         with explained("record the change"):
             await failpoint("record.writing")
             await self._tables.sandboxes.put(record)
+        if record.checkpoint_id != sandbox.record.checkpoint_id:
+            self._collect_garbage()
         sandbox.record = record
         if lifetime_s is not None:
             self.schedule(sandbox, lifetime_s)

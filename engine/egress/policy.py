@@ -56,7 +56,9 @@ class Policy:
             return Verdict(Mode.INTERCEPT if watched else Mode.SPLICE, "allowed_name", "*", True)
         verdict = self._by_address(address, port, mirror=name in self.site.mirrors)
         if watched and verdict.mode is not Mode.DENY:
-            return verdict._replace(mode=Mode.INTERCEPT, resolve=True)
+            # A lookup would carry an ungranted name out. TLS still proves who is at the address.
+            resolve = not self.restricted or name in self.site.mirrors
+            return verdict._replace(mode=Mode.INTERCEPT, resolve=resolve)
         return verdict
 
     def vet(self, address: str, port: int, name: str) -> Verdict:

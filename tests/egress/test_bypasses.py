@@ -188,6 +188,12 @@ def test_a6_dns_carries_nothing_out(internet):
     assert not internet.syns
 
 
+def test_a6_a_header_rule_grants_no_lookups(internet):
+    sandbox = guest(only(API, rules=injecting("value", "*.api.test")))
+    send(sandbox, API, 443, get("data.api.test"), sni="data.api.test")
+    assert internet.requests[0].header("x-key") == ["value"] and not internet.queries
+
+
 def test_a6_open_sandboxes_and_allowed_resolvers_look_up_anything(internet):
     sandbox = guest()
     replies = dig(sandbox, "any.test TXT", "missing.test A", "any.test HTTPS", "intranet.test A")
