@@ -1,8 +1,6 @@
 import os
 import shutil
-import socket
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import hypothesis
@@ -12,7 +10,7 @@ from e2b import AsyncSandbox, Sandbox
 from e2b_compat import tls
 from engine import certificates
 from tests.support.internet import PUBLIC_CA, Internet
-from tests.support.lane import run_lane
+from tests.support.sealed import seal
 from tests.support.server import Server
 from tests.support.waiting import PATIENCE
 
@@ -25,8 +23,16 @@ for name in [name for name in os.environ if name.startswith("E2B_") or name == "
 os.environ["E2B_DOMAIN"] = "nowhere.localhost:1"
 
 
+# `make test` has two workers. Each takes one of these groups at a time.
+GROUPS = {"interpreter": "long", "test_firecracker_lane.py": "long", "egress": "egress"}
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
+        item.add_marker(
+            pytest.mark.xdist_group(GROUPS.get(item.nodeid.split("::")[0].split("/")[1], "main"))
+        )
         if "ca_directory" in item.fixturenames:
             item.add_marker("vm")
 
@@ -34,9 +40,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def workspace():
     """Unlike pytest's own temporary directory, it is open to other users."""
-    assert [name for _, name in socket.if_nameindex() if name.startswith(("e", "w"))] == [], (
-        "these tests run in a network namespace with no way out: use `make test ARGS=...`"
-    )
+    seal()  # Each worker gets a namespace, and so a simulated internet, of its own.
     directory = Path(
         os.environ.get("TEST_WORKSPACE") or tempfile.mkdtemp(prefix="e2b-compat-", dir="/var/tmp")
     )
@@ -51,19 +55,6 @@ def ca_directory(workspace):
     (workspace / "ca.pem").write_text(ca + certificates.public_part(PUBLIC_CA))
     os.environ["SSL_CERT_FILE"] = str(workspace / "ca.pem")
     return workspace / "tls"
-
-
-@pytest.fixture(scope="session")
-def firecracker_lane(workspace, ca_directory):
-    with ThreadPoolExecutor() as pool:
-        yield pool.submit(run_lane, workspace / "lane", ca_directory)
-
-
-@pytest.fixture(scope="session", autouse=True)
-def head_start(request):
-    """The lane keeps one core busy for minutes, so it runs beside the other tests."""
-    if any("firecracker_lane" in item.fixturenames for item in request.session.items):
-        request.getfixturevalue("firecracker_lane")
 
 
 @pytest.fixture(scope="session")

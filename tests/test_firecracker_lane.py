@@ -1,13 +1,63 @@
+"""Runs the VMM contract suite again, on real Firecracker under its jailer."""
+
+import os
 import re
+import shlex
+import subprocess
+import sys
 
 import pytest
 
-from tests.support.lane import LIMIT_S
+from engine.images.parts import build_parts
+from engine.vmm.probe import kvm_problem
+from tests.support.assets import CACHE, REPOSITORY
+from tests.support.emulated_host import run_in_emulated_host
+from tests.support.server import Server
+
+PYTEST = [sys.executable, "-m", "pytest", "tests/contract", "-v", "--durations=0", "--color=no"]
+PYTEST += ["-p", "no:cacheprovider", "--assert=plain", "--tb=short", "--timeout=1200"]
+LIMIT_S = 1500
 
 
 @pytest.mark.timeout(LIMIT_S + 200)
-def test_the_contract_holds_on_firecracker(firecracker_lane):
-    passed, output = firecracker_lane.result()
+def test_the_contract_holds_on_firecracker(workspace, ca_directory):
+    passed, output = run_lane(workspace / "lane", ca_directory)
     print(output)
     assert passed
     assert re.search(r"=+ \d+ passed(, \d+ warnings?)? in ", output)
+
+
+def run_lane(home, ca_directory):
+    """Return whether it passed, and its output."""
+    parts = build_parts(CACHE)
+    problem = kvm_problem(CACHE, parts["kernel"], parts["initramfs"])
+    if problem is None:
+        environment = {**os.environ, "TEST_VMM": "firecracker"}
+        result = subprocess.run(
+            PYTEST, cwd=REPOSITORY, env=environment, capture_output=True, text=True
+        )
+        return result.returncode == 0, result.stdout
+    if os.uname().machine != "x86_64":
+        pytest.skip(f"{problem}, and only x86-64's virtualization can be emulated")
+    return run_nested(home, ca_directory)
+
+
+def run_nested(home, ca_directory):
+    # Copying and hashing the template's disk is done out here, at full speed.
+    seed = Server(home / "seed", ca_directory, "--store-size-mib", "16384", vmm="qemu")
+    try:
+        seed.start().stop()
+        job = f"""
+            set -e
+            export PATH=/usr/sbin:/usr/bin:/sbin:/bin TEST_CACHE_DIR={shlex.quote(str(CACHE))}
+            export TEST_VMM=firecracker TEST_PATIENCE=10 TEST_WORKSPACE=/lane
+            mkdir -p /lane/shared/data/store
+            cd {shlex.quote(str(seed.data))}
+            cp -r format sandboxes.db store.key /lane/shared/data
+            /busybox mount -t xfs /dev/vda /lane/shared/data/store
+            cd {shlex.quote(str(REPOSITORY))}
+            {shlex.join(PYTEST)}
+        """
+        return run_in_emulated_host(job, seed.data / "store.img", home / "host", LIMIT_S)
+    finally:
+        seed.remove()

@@ -7,7 +7,13 @@ import sys
 from engine.host.syscalls import unshare_network
 from tests.support.assets import fetch_all
 
-fetch_all()
-unshare_network()
-subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-os.execvp(sys.argv[1], sys.argv[1:])
+
+def seal():
+    unshare_network()
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+
+
+if __name__ == "__main__":
+    fetch_all()
+    seal()
+    os.execvp(sys.argv[1], sys.argv[1:])
