@@ -13,6 +13,7 @@ from envd import wire
 INTERVAL_S = 5
 _ANSWER_TIMEOUT_S = 3
 _IDLE_CPU_SECONDS = 0.05
+_COST_FACTOR = 10
 
 
 class UsageSampler:
@@ -41,13 +42,16 @@ class UsageSampler:
             return  # It has just ended.
         busy = (cpu_s - reading.cpu_s) / (now - reading.time) / shape.vcpus if reading.time else 0.0
         reading.cpu_s, reading.time = cpu_s, now
-        # A guest that has hardly run has not changed, and is left asleep.
-        if reading.usage is None or cpu_s - reading.cpu_s_when_asked > _IDLE_CPU_SECONDS:
+        if cpu_s >= reading.ask_at_cpu_s:
             with contextlib.suppress(EngineError, OSError):
                 reading.usage = await machine.guest.call(
                     wire.GetUsage(), wire.Usage, _ANSWER_TIMEOUT_S
                 )
-                reading.cpu_s_when_asked = machine.enclosure.cgroup.cpu_seconds()
+            # A guest that has hardly run has not changed. It is left asleep until it has used many
+            # times what asking cost, or on a crowded host the asking would keep it busy.
+            with contextlib.suppress(OSError):
+                cost_s = machine.enclosure.cgroup.cpu_seconds() - cpu_s
+                reading.ask_at_cpu_s = cpu_s + max(_IDLE_CPU_SECONDS, _COST_FACTOR * cost_s)
         usage = reading.usage or wire.Usage(0, 0, 0, 0, 0)
         memory, disk = shape.memory_mib * 2**20, machine.description.disk_bytes
         memories = (usage.memory_total, usage.memory_used, usage.memory_cached)
@@ -59,5 +63,5 @@ class UsageSampler:
 class _Reading:
     time = 0.0
     cpu_s = 0.0
-    cpu_s_when_asked = 0.0
+    ask_at_cpu_s = 0.0
     usage: wire.Usage | None = None
