@@ -33,6 +33,8 @@ def test_commands_files_and_ports(server, sandbox):
     chunks = []
     sandbox.commands.run("whoami; nproc", on_stdout=chunks.append)
     assert "".join(chunks) == "user\n2\n"
+    # With a periodic tick, twenty idle guests keep two cores busy.
+    assert "tick_handle_periodic" not in sandbox.files.read("/proc/timer_list")
     content = os.urandom(700_000)
     sandbox.files.write("www/blob", content)
     assert sandbox.files.read("www/blob", format="bytes") == content
