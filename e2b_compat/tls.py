@@ -5,7 +5,7 @@ import ssl
 from pathlib import Path
 
 from e2b_compat.settings import UsageError
-from engine import certificates, write_durably
+from engine import issue_certificate, make_ca, public_part, write_durably
 
 _LEAF_DAYS = 825  # Apple's clients accept no more.
 
@@ -28,10 +28,10 @@ def issue_private(directory: Path, hostname: str) -> tuple[ssl.SSLContext, str]:
     ca_path, leaf_path = directory / f"ca-{hostname}.pem", directory / "server.pem"
     if not ca_path.exists():
         title = f"e2b-compat CA {secrets.token_hex(4)}"  # A client may trust several.
-        write_durably(ca_path, certificates.make_ca(title, only_for=hostname))
+        write_durably(ca_path, make_ca(title, only_for=hostname))
     ca = ca_path.read_bytes()
     try:
-        write_durably(leaf_path, certificates.issue(ca, f"*.{hostname}", _LEAF_DAYS))
+        write_durably(leaf_path, issue_certificate(ca, f"*.{hostname}", _LEAF_DAYS))
     except ValueError:
         raise UsageError(f"{ca_path} is damaged; delete it to get a new CA") from None
-    return server_context(leaf_path, leaf_path), certificates.public_part(ca)
+    return server_context(leaf_path, leaf_path), public_part(ca)

@@ -1,8 +1,8 @@
 """MicroVM sandboxes, whatever API is put in front of them. This module is the public API."""
 
-from engine import certificates
 from engine.assembly import Engine, open_engine
 from engine.catalog import Reference, Tagged
+from engine.certificates import issue_certificate, make_ca, public_part
 from engine.config import EngineConfig, VmmChoice
 from engine.egress.messages import Decision
 from engine.egress.validation import make_egress, make_egress_config
@@ -98,14 +98,16 @@ __all__ = [
     "TemplateNotReady",
     "VmmChoice",
     "build_disk",
-    "certificates",
     "check_host",
     "choose_backend",
     "claim_directory",
     "end_to_end",
+    "issue_certificate",
+    "make_ca",
     "make_egress",
     "make_egress_config",
     "open_engine",
+    "public_part",
     "read_or_make_key",
     "wire",
     "write_durably",

@@ -25,7 +25,7 @@ def make_ca(title: str, only_for: str | None = None) -> bytes:
     return _pem(builder.sign(key, hashes.SHA256()), key)
 
 
-def issue(ca_pem: bytes, hostname: str, days: int) -> bytes:
+def issue_certificate(ca_pem: bytes, hostname: str, days: int) -> bytes:
     ca, ca_key = (
         x509.load_pem_x509_certificate(ca_pem),
         serialization.load_pem_private_key(ca_pem, None),

@@ -238,7 +238,7 @@ class Internet(contextlib.ExitStack):
         ca = certificates.make_ca("Nobody's") if name == "untrusted.test" else PUBLIC_CA
         path = self._workspace / f"origin-{threading.get_ident()}.pem"
         path.write_bytes(
-            certificates.issue(
+            certificates.issue_certificate(
                 ca,
                 "other.test" if name == "misnamed.test" else name,
                 0 if name == "expired.test" else 9,

@@ -21,7 +21,7 @@ def _mint(authority: bytes, name: str, _day: int) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.set_alpn_protocols(["http/1.1"])
     with tempfile.NamedTemporaryFile(dir="/tmp") as file:  # The gateway's own, in memory.
-        file.write(certificates.issue(authority, name, _LEAF_DAYS))
+        file.write(certificates.issue_certificate(authority, name, _LEAF_DAYS))
         file.flush()
         context.load_cert_chain(file.name)
     return context
