@@ -2,6 +2,7 @@ import asyncio
 import contextlib
 import os
 import random
+import time
 from pathlib import Path
 
 from e2b import AsyncSandbox
@@ -41,6 +42,22 @@ def holdings(server):
     }
 
 
+def settled_holdings(server):
+    """Two looks that agree, since the server runs a short-lived program every few seconds."""
+    while True:
+        first = holdings(server)
+        time.sleep(1)
+        if holdings(server) == first:
+            return first
+
+
+def assert_holdings_return_to(server, before):
+    with contextlib.suppress(AssertionError):
+        eventually(lambda: holdings(server) == before)
+        return
+    assert holdings(server) == before
+
+
 async def test_200_creates_and_kills_some_cancelled_leave_nothing(server):
     draw, lanes, cancelled = random.Random(7), asyncio.Semaphore(3), 0
 
@@ -59,10 +76,8 @@ async def test_200_creates_and_kills_some_cancelled_leave_nothing(server):
 
     server.restart()
     await cycle(0)
-    await asyncio.sleep(1)
-    before = holdings(server)
+    before = settled_holdings(server)
     await asyncio.gather(*map(cycle, range(200)))
     assert cancelled > 25
-    with contextlib.suppress(AssertionError):
-        await asyncio.to_thread(eventually, lambda: holdings(server) == before)
-    assert holdings(server) == before and not server.listed()
+    await asyncio.to_thread(assert_holdings_return_to, server, before)
+    assert not server.listed()

@@ -5,10 +5,9 @@ import pytest
 from e2b import Sandbox
 
 from engine.store.extents import read_extents
-from tests.e2e.test_leaks import holdings
+from tests.e2e.test_leaks import assert_holdings_return_to, settled_holdings
 from tests.support.guest import run_python
 from tests.support.server import VMM
-from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(3600)]
 
@@ -56,8 +55,7 @@ def step(sandbox, pid, seed):
 
 def test_100_generations_then_20_forks(server):
     Sandbox.create().kill()
-    time.sleep(1)
-    idle = holdings(server)
+    idle = settled_holdings(server)
     sandbox = Sandbox.create(timeout=3600)
     worker = run_python(sandbox, WORKER, stdin=True)
     worker.disconnect()
@@ -100,5 +98,5 @@ def test_100_generations_then_20_forks(server):
         fork.kill()
     assert step(sandbox, worker.pid, "check")[0] == expected
     sandbox.kill()
-    eventually(lambda: holdings(server) == idle)
+    assert_holdings_return_to(server, idle)
     assert ratio <= 1.5
