@@ -274,7 +274,7 @@ def test_d11_a_cut_transfer_never_looks_whole(server, sandbox):
 def test_d14_few_descriptors_mean_early_refusals_and_a_working_control_plane(server):
     assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] > 1000
     server.restart(
-        prelude="import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))"
+        prelude="import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))"
     )
     sandbox = Sandbox.create()
     with contextlib.ExitStack() as stack:
@@ -283,16 +283,16 @@ def test_d14_few_descriptors_mean_early_refusals_and_a_working_control_plane(ser
             stack.enter_context(
                 envd_stream(server, sandbox, *watch, content=envelope({"path": "/tmp"}))
             )
-            for _ in range(40)
+            for _ in range(72)
         ]
-        assert [reply.status_code for reply in replies] == [200] * 32 + [429] * 8
+        assert [reply.status_code for reply in replies] == [200] * 64 + [429] * 8
         for _ in range(200):
             stack.enter_context(server.tls_socket())
         statuses = [
             server.request("POST", "/v2/sandboxes", json={"templateID": "base"}).status_code
-            for _ in range(4)
+            for _ in range(8)
         ]
-        assert statuses == [201, 201, 201, 429]
+        assert statuses == [201] * 7 + [429]
         assert sandbox.kill()
     server.clear()
     server.stop()
