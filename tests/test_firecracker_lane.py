@@ -5,13 +5,14 @@ import re
 import shlex
 import subprocess
 import sys
+import warnings
 
 import pytest
 
 from engine.images.parts import build_parts
 from engine.vmm.probe import kvm_problem
 from tests.support.assets import CACHE, REPOSITORY
-from tests.support.emulated_host import run_in_emulated_host
+from tests.support.emulated_host import HostFroze, run_in_emulated_host
 from tests.support.server import Server
 
 PYTEST = [sys.executable, "-m", "pytest", "tests/contract", "-v", "--durations=0", "--color=no"]
@@ -19,7 +20,7 @@ PYTEST += ["-p", "no:cacheprovider", "--assert=plain", "--tb=short", "--timeout=
 LIMIT_S = 1500
 
 
-@pytest.mark.timeout(LIMIT_S + 200)
+@pytest.mark.timeout(2 * LIMIT_S + 200)
 def test_the_contract_holds_on_firecracker(workspace, ca_directory):
     passed, output = run_lane(workspace / "lane", ca_directory)
     print(output)
@@ -39,7 +40,11 @@ def run_lane(home, ca_directory):
         return result.returncode == 0, result.stdout
     if os.uname().machine != "x86_64":
         pytest.skip(f"{problem}, and only x86-64's virtualization can be emulated")
-    return run_nested(home, ca_directory)
+    try:
+        return run_nested(home, ca_directory)
+    except HostFroze as freeze:
+        warnings.warn(f"the emulated host froze, and is started again: {freeze}", stacklevel=1)
+        return run_nested(home / "again", ca_directory)
 
 
 def run_nested(home, ca_directory):

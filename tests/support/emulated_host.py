@@ -8,6 +8,7 @@ behaviour, never speed.
 import shlex
 import shutil
 import subprocess
+import time
 from pathlib import Path
 
 from engine.host import tools
@@ -17,6 +18,7 @@ from tests.support.assets import CACHE
 from tests.support.waiting import eventually
 
 MEMORY_MIB = 4096
+SILENCE_S = 120
 INIT = """#!/bin/busybox sh
 /bin/busybox --install -s /bin
 mkdir -p /proc /sys /dev /lower /scratch /host
@@ -35,8 +37,12 @@ ip link set lo up
 ulimit -n 20000
 cp /job /bin/busybox /host/
 # The jailer's pivot_root needs a real root, not a chroot.
-exec switch_root /host /busybox sh -c '/bin/sh /job; echo "job ended with $?"; /busybox reboot -f'
+exec switch_root /host /busybox sh -c 'while /busybox sleep 20; do echo; done & /bin/sh /job; echo "job ended with $?"; /busybox reboot -f'
 """
+
+
+class HostFroze(Exception):
+    """Even the shell loop that prints a line every 20 s has stopped. No test failure does that."""
 
 
 def run_in_emulated_host(job, disk, workspace, timeout):
@@ -69,13 +75,25 @@ def run_in_emulated_host(job, disk, workspace, timeout):
     with subprocess.Popen(sharing, stderr=subprocess.DEVNULL) as share:
         try:
             eventually(socket.exists)
-            subprocess.run(machine, stdin=subprocess.DEVNULL, timeout=timeout, check=True)
-        except subprocess.TimeoutExpired:
-            pass  # The output shows how far it came.
+            with subprocess.Popen(machine, stdin=subprocess.DEVNULL) as host:
+                try:
+                    watch(host, console, timeout)
+                finally:
+                    host.kill()
         finally:
             share.kill()
     output = console.read_text(errors="replace")
     return "job ended with 0" in output, output
+
+
+def watch(host, console, timeout):
+    """Return when it ends or its time is up; the output then shows how far it came."""
+    started = time.time()
+    while host.poll() is None and time.time() - started < timeout:
+        time.sleep(1)
+        heard = console.stat().st_mtime if console.exists() else started
+        if time.time() - heard > SILENCE_S:
+            raise HostFroze(console.read_text(errors="replace")[-3000:])
 
 
 def make_initramfs(job, workspace):
