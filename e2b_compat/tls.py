@@ -13,6 +13,9 @@ _LEAF_DAYS = 825  # Apple's clients accept no more.
 def server_context(certificate: Path, key: Path) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.set_alpn_protocols(["http/1.1"])
+    # A ticket that arrives while a client writes from another thread can hang it, as it does
+    # the `websockets` package's (OpenSSL issue 7967).
+    context.num_tickets = 0
     try:
         context.load_cert_chain(certificate, key, password="")
     except OSError as error:

@@ -1,3 +1,5 @@
+import contextlib
+import ssl
 import subprocess
 import sys
 from pathlib import Path
@@ -38,3 +40,14 @@ def test_the_shim_loads_no_server_code():
         [sys.executable, "-c", program], capture_output=True, text=True
     ).stdout.split()
     assert "e2b_compat" in loaded and not {"engine", "envd", "uvicorn", "starlette"} & set(loaded)
+
+
+def test_no_session_tickets_are_sent_since_they_can_hang_threaded_clients(tmp_path):
+    context, ca = tls.issue_private(tmp_path, "a.test")
+    up, down = ssl.MemoryBIO(), ssl.MemoryBIO()
+    client = ssl.create_default_context(cadata=ca).wrap_bio(down, up, server_hostname="x.a.test")
+    server = context.wrap_bio(up, down, server_side=True)
+    for side in (client, server, client, server):
+        with contextlib.suppress(ssl.SSLWantReadError):
+            side.do_handshake()
+    assert server.version() == "TLSv1.3" and down.pending == 0

@@ -19,6 +19,7 @@ def for_guest(authority: bytes, name: str) -> ssl.SSLContext:
 @functools.lru_cache(maxsize=1024)
 def _mint(authority: bytes, name: str, _day: int) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.num_tickets = 0  # They can hang a client that reads and writes from two threads.
     context.set_alpn_protocols(["http/1.1"])
     with tempfile.NamedTemporaryFile(dir="/tmp") as file:  # The gateway's own, in memory.
         file.write(certificates.issue_certificate(authority, name, _LEAF_DAYS))
