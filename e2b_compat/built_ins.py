@@ -16,6 +16,10 @@ def load_recipe(name: str) -> Recipe:
     return msgspec.convert(_read(name), Recipe)
 
 
+def image_setup() -> str:
+    return (_HOME / "image-setup.sh").read_text()
+
+
 def _read(name: str) -> dict[str, Any]:
     fields = tomllib.loads((_HOME / f"{name}.toml").read_text())
     for kind in ("setup_files", "boot_files"):

@@ -38,8 +38,11 @@ class Credentials:
     def traffic_token(self, sandbox_id: str) -> str:
         return self._token("traffic", sandbox_id)
 
-    def _token(self, purpose: str, sandbox_id: str) -> str:
-        return hmac.digest(self._token_key, f"{purpose}:{sandbox_id}".encode(), "sha256").hex()
+    def upload_signature(self, team: str, label: str, expires: str) -> str:
+        return self._token("upload", repr((team, label, expires)))
+
+    def _token(self, purpose: str, subject: str) -> str:
+        return hmac.digest(self._token_key, f"{purpose}:{subject}".encode(), "sha256").hex()
 
 
 def _hash(api_key: str) -> str:

@@ -51,6 +51,8 @@ def engine_config(settings: Settings) -> engine.EngineConfig:
         memory_overcommit=settings.memory_overcommit,
         max_sandboxes=settings.max_sandboxes,
         store_size_mib=settings.store_size_mib,
+        build_cache_mib=settings.build_cache_mib,
+        registry_mirror=settings.registry_mirror,
     )
 
 

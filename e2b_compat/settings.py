@@ -19,6 +19,7 @@ BUILT_IN_TEMPLATES = ("base", "code-interpreter-v1")
 _PREFIX = "E2B_COMPAT_"
 _LABEL = r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"
 _Path = Annotated[str, Meta(min_length=1, pattern="^[^\0]*$")]
+_Mirror = Annotated[str, Meta(pattern=r"^[a-zA-Z0-9.-]+(:[0-9]{1,5})?(/[a-z0-9._-]+)*\Z")]
 
 
 class UsageError(Exception):
@@ -55,6 +56,12 @@ class Settings(msgspec.Struct, frozen=True):
         list[Literal["base", "code-interpreter-v1"]],
         Meta(description="built-in templates to build, and for `run` to wait for (default: all)"),
     ] = msgspec.field(default_factory=lambda: list(BUILT_IN_TEMPLATES))  # type: ignore[arg-type]
+    build_cache_mib: Annotated[
+        int, Meta(ge=0, le=2**32, description="for templates' cached steps and uploads")
+    ] = 20480
+    registry_mirror: Annotated[
+        _Mirror | None, Meta(description="HOST[:PORT][/PATH] to try before Docker Hub")
+    ] = None
     egress_allow: Annotated[
         list[str], Meta(description="private networks that sandboxes may reach: CIDR[:PORT],...")
     ] = []

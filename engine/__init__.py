@@ -1,7 +1,10 @@
 """MicroVM sandboxes, whatever API is put in front of them. This module is the public API."""
 
 from engine.assembly import Engine, open_engine
-from engine.catalog import Reference, Tagged
+from engine.builds import plans
+from engine.builds.log import BuildEntry
+from engine.builds.service import DEFAULT_SHAPE
+from engine.catalog import BUILT_IN, DEFAULT_TAG, Reference, Tagged, checked_tags
 from engine.certificates import issue_certificate, make_ca, public_part
 from engine.config import EngineConfig, VmmChoice
 from engine.egress.messages import Decision
@@ -21,6 +24,7 @@ from engine.errors import (
     PortClosed,
     SandboxPaused,
     ShuttingDown,
+    StepFailed,
     StoreFull,
     TemplateNotReady,
 )
@@ -28,16 +32,21 @@ from engine.guest.client import Guest, ProcessEvent
 from engine.hop_by_hop import Headers, end_to_end
 from engine.images.recipes import Recipe, build_disk
 from engine.records import (
+    Build,
+    Ceiling,
     Egress,
     Environment,
     Ingress,
     Injection,
+    JobRecord,
+    JobStatus,
     OnTimeout,
     Options,
     SandboxRecord,
     Secret,
     SecretReference,
     State,
+    Template,
 )
 from engine.requirements import Finding, check_host
 from engine.sandbox import LogEntry, Sample, Sandbox
@@ -48,12 +57,18 @@ from engine.store.files import read_or_make_key, write_durably
 from engine.tasks import Tasks
 from engine.vault import RANDOM_HANDLE_PREFIX
 from engine.vmm.selection import Backend, choose_backend
-from envd import wire
+from envd import build_tasks, wire
 
 __all__ = [
+    "BUILT_IN",
+    "DEFAULT_SHAPE",
+    "DEFAULT_TAG",
     "RANDOM_HANDLE_PREFIX",
     "AlreadyExists",
     "Backend",
+    "Build",
+    "BuildEntry",
+    "Ceiling",
     "CheckpointUnusable",
     "Database",
     "Decision",
@@ -75,6 +90,8 @@ __all__ = [
     "Ingress",
     "Injection",
     "InvalidRequest",
+    "JobRecord",
+    "JobStatus",
     "LogEntry",
     "NotFound",
     "OnTimeout",
@@ -92,13 +109,17 @@ __all__ = [
     "SecretReference",
     "ShuttingDown",
     "State",
+    "StepFailed",
     "StoreFull",
     "Tagged",
     "Tasks",
+    "Template",
     "TemplateNotReady",
     "VmmChoice",
     "build_disk",
+    "build_tasks",
     "check_host",
+    "checked_tags",
     "choose_backend",
     "claim_directory",
     "end_to_end",
@@ -107,6 +128,7 @@ __all__ = [
     "make_egress",
     "make_egress_config",
     "open_engine",
+    "plans",
     "public_part",
     "read_or_make_key",
     "wire",

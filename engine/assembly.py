@@ -7,6 +7,10 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from engine import restart
+from engine.booting import Booter
+from engine.builds.bases import Bases
+from engine.builds.cache import BuildCache
+from engine.builds.service import Builds
 from engine.built_ins import BuiltIns
 from engine.catalog import Catalog
 from engine.config import EngineConfig
@@ -30,6 +34,7 @@ from engine.transitions import Transitions, VariablesOf
 from engine.usage import UsageSampler
 from engine.vault import Vault
 from engine.vmm.selection import Backend
+from engine.workshop import Workshop
 
 _log = logging.getLogger(__name__)
 
@@ -39,6 +44,7 @@ class Engine:
     sandboxes: Sandboxes
     catalog: Catalog
     built_ins: BuiltIns
+    builds: Builds
     vault: Vault
     _gateway: Gateway
 
@@ -82,9 +88,12 @@ async def open_engine(
         vault = Vault(tables.secrets, vault_key, tasks, gateway.update_owner)
         collector = _Collector(store, tables, tasks)
         catalog = Catalog(tables, store, tasks, collector.request)
-        built_ins = BuiltIns(
-            tables, store, fleet, tasks, authorities, config.cache_dir, collector.request
-        )
+        workshop = Workshop(fleet, store, authorities, collector.request)
+        booter = Booter(catalog, store, workshop, tasks)
+        built_ins = BuiltIns(catalog, store, booter, tasks, authorities, config.cache_dir)
+        cache = BuildCache(tables.layers, store, volume.root / "uploads", config.build_cache_mib)
+        bases = Bases(built_ins, catalog, booter, authorities, config.registry_mirror)
+        builds = Builds(tables.jobs, catalog, workshop, cache, bases, volume.root / "logs", tasks)
         transitions = Transitions(
             tables, store, fleet, tasks, variables_of, plan_of, collector.request
         )
@@ -94,12 +103,16 @@ async def open_engine(
         await restart.recover(transitions, fleet, tasks)
         stack.push_async_callback(restart.suspend_all, transitions)
         stack.push_async_callback(tasks.drain)
+        stack.callback(workshop.close)
         await stack.enter_async_context(built_ins.installing(recipes))
+        await stack.enter_async_context(builds.running())
+        stack.callback(asyncio.create_task(booter.catch_up(tables.templates.rows)).cancel)
         collector.request()
         yield Engine(
-            Sandboxes(tables, store, catalog, built_ins, transitions, tasks),
+            Sandboxes(tables, store, catalog, built_ins, booter, transitions, tasks),
             catalog,
             built_ins,
+            builds,
             vault,
             gateway,
         )

@@ -27,4 +27,6 @@ class EngineConfig:
     memory_overcommit: float = 1.0
     max_sandboxes: int = 1000
     store_size_mib: int | None = None
+    build_cache_mib: int = 20480
+    registry_mirror: str | None = None
     egress: EgressConfig = EgressConfig()

@@ -37,6 +37,10 @@ class TemplateNotReady(EngineError):
     pass
 
 
+class StepFailed(EngineError):
+    """A template's own image, step or command is at fault."""
+
+
 class ShuttingDown(EngineError):
     pass
 

@@ -147,6 +147,12 @@ class Fleet:
                 await self._thaw(machine)
                 raise
 
+    def require_possible(self, shape: Shape) -> None:
+        if shape.memory_mib > self._memory_mib:
+            raise InvalidRequest(
+                f"{shape.memory_mib} MiB of memory is over this host's {self._memory_mib} MiB"
+            )
+
     async def connect(self, machine: Machine, tenancy: Tenancy) -> None:
         await self._gateway.attach(machine.id, tenancy, machine.enclosure.network.listeners)
 
@@ -203,10 +209,7 @@ class Fleet:
             machine.enclosure.kill()
 
     def _admit(self, shape: Shape, replacing: Machine | None) -> None:
-        if shape.memory_mib > self._memory_mib:
-            raise InvalidRequest(
-                f"{shape.memory_mib} MiB of memory is over this host's {self._memory_mib} MiB"
-            )
+        self.require_possible(shape)
         others = [
             each.description.shape for each in self._machines.values() if each is not replacing
         ]

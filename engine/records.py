@@ -3,6 +3,7 @@
 import enum
 import secrets
 import string
+import uuid
 
 import msgspec
 
@@ -79,6 +80,15 @@ class Egress(msgspec.Struct, frozen=True):
     rules: dict[str, list[Injection]] = {}
 
 
+class Launch(msgspec.Struct, frozen=True):
+    """A template's start command, and the command that succeeds once that is ready."""
+
+    start: str
+    ready: str
+    user: str
+    workdir: str
+
+
 class Environment(msgspec.Struct, frozen=True):
     """What commands get unless they ask otherwise."""
 
@@ -86,6 +96,7 @@ class Environment(msgspec.Struct, frozen=True):
     workdir: str = ""
     variables: dict[str, str] = {}
     start: str = ""  # Run as root after each boot, to start its services.
+    launch: Launch | None = None  # Follows `start`.
     authority: str = ""  # The egress CA that its disk trusts.
 
 
@@ -123,28 +134,98 @@ class SandboxRecord(msgspec.Struct, frozen=True, kw_only=True):
     unresponsive_at_pause: bool = False
 
 
-class Build(msgspec.Struct, frozen=True, kw_only=True):
-    """What one tag of a template starts from."""
+class Furnishing(msgspec.Struct, frozen=True):
+    """What is done to a template's booted disk, besides starting its services."""
 
+    files: dict[str, str] = {}
+    script: str = ""  # Run as root, before the services.
+    warm_up: str = ""  # Run as the default user, after them.
+
+
+class Ceiling(msgspec.Struct, frozen=True):
+    """The most that a template's sandboxes may ask for."""
+
+    vcpus: int | None = None
+    memory_mib: int | None = None
+
+    def check(self, shape: Shape) -> None:
+        if self.vcpus is not None and shape.vcpus > self.vcpus:
+            raise InvalidRequest(f"{shape.vcpus} CPUs is over the template's {self.vcpus}")
+        if self.memory_mib is not None and shape.memory_mib > self.memory_mib:
+            raise InvalidRequest(f"{shape.memory_mib} MiB is over the template's {self.memory_mib}")
+
+
+def new_build_id() -> str:
+    return str(uuid.uuid4())
+
+
+class Build(msgspec.Struct, frozen=True, kw_only=True):
+    """What one tag of a template starts from: a sandbox's snapshot, or a disk to be booted."""
+
+    id: str
     checkpoint_id: str
     shape: Shape
-    has_memory: bool
+    disk_mib: int
     environment: Environment
     created_at: float
-    source_sandbox: str | None = None
-    # Built-in templates only: the disk's recipe, and the memory checkpoints made so far, oldest
-    # first, by shape and platform.
-    recipe_key: str | None = None
+    tagged_at: float
+    ceiling: Ceiling = Ceiling()
+    source_sandbox: str | None = None  # Only a snapshot has one, and it has none of the rest.
+    recipe_key: str | None = None  # Of a built-in template's disk.
+    furnishing: Furnishing = Furnishing()
+    # The memory checkpoints made so far, oldest first, by shape and platform.
     booted: dict[str, str] = {}
 
 
 class Template(msgspec.Struct, frozen=True, kw_only=True):
-    """A built-in template has no owner. Any other is a user's snapshot."""
+    """A built-in template has no owner. One with no builds is being built for the first time."""
 
     id: str
     owner: str
     name: str | None
+    created_at: float
     builds: dict[str, Build]
+
+
+class JobStatus(enum.StrEnum):
+    WAITING = "waiting"
+    BUILDING = "building"
+    READY = "ready"
+    ERROR = "error"
+
+
+class JobRecord(msgspec.Struct, frozen=True, kw_only=True):
+    """One try at building a template. If it succeeds, its `Build` has the same id."""
+
+    id: str
+    owner: str
+    template_id: str
+    tags: list[str]
+    shape: Shape
+    ceiling: Ceiling
+    min_free_disk_mib: int
+    status: JobStatus
+    created_at: float
+    updated_at: float
+    error: str | None = None
+    failed_step: str | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.status in (JobStatus.READY, JobStatus.ERROR)
+
+
+class Layer(msgspec.Struct, frozen=True, kw_only=True):
+    """The disk after one step of a build. `id` is a hash of all that went into it."""
+
+    id: str
+    owner: str
+    checkpoint_id: str
+    added_bytes: int
+    used_at: float
+    depth: int
+    variables: dict[str, str] = {}  # An image's.
+    user: str = ""  # The account that the step found or made.
 
 
 class Secret(msgspec.Struct, frozen=True, kw_only=True):

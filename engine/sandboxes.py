@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Coroutine, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from engine.booting import Booter
 from engine.built_ins import BuiltIns
-from engine.catalog import Catalog, Reference, Tagged
+from engine.catalog import DEFAULT_TAG, Catalog, Tagged
 from engine.errors import (
     EngineError,
     GuestUnavailable,
@@ -21,10 +22,19 @@ from engine.errors import (
 )
 from engine.failpoints import failpoint
 from engine.guest.client import Guest
-from engine.records import Build, Egress, OnTimeout, Options, SandboxRecord, State, new_id
+from engine.records import (
+    Build,
+    Egress,
+    OnTimeout,
+    Options,
+    SandboxRecord,
+    State,
+    new_build_id,
+    new_id,
+)
 from engine.sandbox import Sandbox
 from engine.store.checkpoints import CheckpointStore
-from engine.store.manifest import DISK, Checkpoint
+from engine.store.manifest import Checkpoint
 from engine.store.tables import Tables
 from engine.tasks import Tasks, outcome
 from engine.transitions import Transitions, retention_s
@@ -36,6 +46,11 @@ class SavedUnresponsive(GuestUnresponsive):
     """The guest did not answer when it was paused, and does not now."""
 
 
+class Spawns(NamedTuple):
+    number: int = 0
+    last_at: float | None = None
+
+
 class Sandboxes:
     def __init__(
         self,
@@ -43,11 +58,14 @@ class Sandboxes:
         store: CheckpointStore,
         catalog: Catalog,
         built_ins: BuiltIns,
+        booter: Booter,
         transitions: Transitions,
         tasks: Tasks,
     ) -> None:
         self._tables, self._store, self._catalog = tables, store, catalog
-        self._built_ins, self._transitions, self._tasks = built_ins, transitions, tasks
+        self._built_ins, self._booter = built_ins, booter
+        self._transitions, self._tasks = transitions, tasks
+        self.spawns: dict[str, Spawns] = {}  # By template, since the server started.
 
     def find(self, sandbox_id: str) -> Sandbox | None:
         """Look up a sandbox whoever owns it."""
@@ -72,8 +90,7 @@ class Sandboxes:
         memory_mib: int | None = None,
     ) -> Sandbox:
         async def work() -> list[Sandbox]:
-            self._built_ins.require_ready(Reference.parse(template).name)
-            source = self._catalog.resolve(owner, template)
+            source = self._built_ins.resolve(owner, template)
             with self._catalog.using(source):
                 return [await self._create(owner, source, options, vcpus, memory_mib)]
 
@@ -185,7 +202,7 @@ class Sandboxes:
 
     async def snapshot(self, sandbox: Sandbox, name: str | None, *, memory: bool = True) -> Tagged:
         owner = sandbox.record.owner
-        reference = self._catalog.check_snapshot_name(owner, name) if name else None
+        _, name, tag = self._catalog.check_name(owner, name) if name else (None, None, None)
 
         async def work() -> Tagged:
             async with (
@@ -193,17 +210,19 @@ class Sandboxes:
                 self._transitions.checkpoint(sandbox, memory=memory) as saved,
             ):
                 build = Build(
+                    id=new_build_id(),
                     checkpoint_id=saved.id,
                     shape=sandbox.record.shape,
-                    has_memory=memory,
+                    disk_mib=saved.disk_mib,
                     environment=sandbox.record.environment,
                     created_at=time.time(),
+                    tagged_at=time.time(),
                     source_sandbox=sandbox.id,
                 )
                 await failpoint("snapshot.naming")
-                snapshot = await self._catalog.add_snapshot(owner, reference, build)
+                template = await self._catalog.add(owner, name, {tag or DEFAULT_TAG: build})
             sandbox.log("Snapshot taken")
-            return snapshot
+            return Tagged(template, tag or DEFAULT_TAG)
 
         return await self._tasks.complete(work())
 
@@ -215,7 +234,7 @@ class Sandboxes:
                 record = sandbox.record
                 source = self._catalog.resolve(record.owner, snapshot)
                 build = source.build
-                started_from = source.template.owner and source.template.id == record.template_id
+                started_from = build.source_sandbox and source.template.id == record.template_id
                 if build.source_sandbox != sandbox.id and not started_from:
                     raise InvalidRequest(f"'{snapshot}' is not a snapshot of sandbox {sandbox.id}")
                 with self._catalog.using(source):
@@ -267,10 +286,8 @@ class Sandboxes:
     ) -> Sandbox:
         template, build = source.template, source.build
         shape = build.shape.resized(vcpus, memory_mib)
-        if build.recipe_key and template.name:
-            checkpoint = await self._built_ins.booted(template.name, shape)
-        else:
-            checkpoint = await self._store.load(build.checkpoint_id, owner)
+        build.ceiling.check(shape)
+        checkpoint = await self._booter.checkpoint(source, shape)
         variables = {**build.environment.variables, **options.variables}
         record = SandboxRecord(
             id=new_id("i"),
@@ -280,7 +297,7 @@ class Sandboxes:
             options=replace(options, variables={}),
             environment=replace(build.environment, variables=variables),
             shape=shape,
-            disk_mib=checkpoint.file(DISK).seal.size // 2**20,
+            disk_mib=checkpoint.disk_mib,
             state=State.RUNNING,
             checkpoint_id=checkpoint.id,
             started_at=time.time(),
@@ -291,6 +308,8 @@ class Sandboxes:
             sandbox, checkpoint, boot=not checkpoint.has_memory, timeout_s=options.timeout_s
         )
         sandbox.log(f"Sandbox created from {template.name or template.id}")
+        spawns = self.spawns.get(template.id, Spawns())
+        self.spawns[template.id] = Spawns(spawns.number + 1, record.started_at)
         return sandbox
 
     async def _run_new(

@@ -12,7 +12,6 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 
 from msgspec.structs import replace
 
-from engine.egress import guest_trust
 from engine.egress.messages import Plan
 from engine.egress.supervisor import Tenancy
 from engine.errors import (
@@ -24,8 +23,9 @@ from engine.errors import (
 )
 from engine.failpoints import failpoint
 from engine.fleet import Fleet, explained
-from engine.guest import rituals
+from engine.guest import rituals, services
 from engine.guest.client import within
+from engine.guest.scripts import Transcript
 from engine.machine import Machine
 from engine.records import Egress, Loss, OnTimeout, SandboxRecord, Shape, State
 from engine.sandbox import Sandbox
@@ -61,9 +61,7 @@ class Transitions:
         self.sandboxes = {key: Sandbox(record) for key, record in tables.sandboxes.rows.items()}
 
     def identity(self, record: SandboxRecord) -> wire.Identity:
-        environment = record.environment
-        variables = {**guest_trust.VARIABLES, **environment.variables, **self._variables_of(record)}
-        return wire.Identity(record.id, variables, environment.user, environment.workdir)
+        return rituals.identity(record.environment, record.id, self._variables_of(record))
 
     def tenancy(self, sandbox: Sandbox) -> Tenancy:
         def plan() -> Plan:
@@ -103,7 +101,7 @@ class Transitions:
                 boot_as=boot_as,
                 replacing=old,
             )
-            if boot and record.environment.start:
+            if boot:
                 await self._start_services(sandbox, machine)
             record = replace(
                 record, state=State.RUNNING, checkpoint_id=source.id, machine_id=machine.id
@@ -121,13 +119,13 @@ class Transitions:
             await failpoint("start.committed")
         if old:
             await self._fleet.destroy(old, GuestUnavailable("the sandbox was rolled back"))
-        self._collect_garbage()
+            self._collect_garbage()
 
     async def _start_services(self, sandbox: Sandbox, machine: Machine) -> None:
         """Its user may have broken them, and should still get the sandbox."""
         try:
             async with within(_SERVICES_TIMEOUT_S):
-                await rituals.run_script(machine.guest, sandbox.record.environment.start, "root")
+                await services.start(machine.guest, sandbox.record.environment, Transcript())
         except EngineError as error:
             sandbox.log(f"The template's services did not start: {error}", "warn")
 

@@ -18,7 +18,7 @@ class Account(NamedTuple):
     home: str
 
     def groups(self) -> list[int]:
-        joined = (int(row[2]) for row in _rows("/etc/group") if self.name in row[3].split(","))
+        joined = (int(row[2]) for row in rows("/etc/group") if self.name in row[3].split(","))
         return sorted({self.gid, *joined})
 
     def resolve(self, path: str) -> str:
@@ -32,7 +32,7 @@ class Account(NamedTuple):
 
 def find(name: str) -> Account:
     name = name or identity.current().user
-    for row in _rows("/etc/passwd"):
+    for row in rows("/etc/passwd"):
         if row[0] == name and len(row) >= 6 and row[3].isdecimal():
             return Account(name, int(row[2]), int(row[3]), row[5] or "/")
     if name == "root":
@@ -50,10 +50,10 @@ def group_name(gid: int) -> str:
 
 def _name(path: str, number: int) -> str:
     text = str(number)
-    return next((row[0] for row in _rows(path) if row[2] == text), text)
+    return next((row[0] for row in rows(path) if row[2] == text), text)
 
 
-def _rows(path: str) -> list[list[str]]:
+def rows(path: str) -> list[list[str]]:
     try:
         status = os.stat(path)
         return _parse(path, status.st_ino, status.st_size, status.st_mtime_ns)

@@ -24,7 +24,12 @@ os.environ["E2B_DOMAIN"] = "nowhere.localhost:1"
 
 
 # `make test` has two workers. Each takes one of these groups at a time.
-GROUPS = {"interpreter": "long", "test_firecracker_lane.py": "long", "egress": "egress"}
+GROUPS = {
+    "interpreter": "long",
+    "test_firecracker_lane.py": "long",
+    "egress": "egress",
+    "templates": "templates",
+}
 
 
 @pytest.hookimpl(tryfirst=True)

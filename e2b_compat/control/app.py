@@ -7,7 +7,18 @@ from starlette.responses import Response
 from starlette.routing import Match, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from e2b_compat.control import egress, lifecycle, listing, secrets, snapshots, telemetry
+from e2b_compat.control import (
+    builds,
+    egress,
+    lifecycle,
+    listing,
+    secrets,
+    snapshots,
+    tags,
+    telemetry,
+    templates,
+    uploads,
+)
 from e2b_compat.control.call import MAX_BODY_BYTES, Call
 from e2b_compat.http.errors import ApiError, as_api_error, unsupported
 from e2b_compat.http.requests import read_body
@@ -46,10 +57,32 @@ _ROUTES: list[tuple[str, str, Handler]] = [
     ("GET", "/v2/sandboxes/{sandbox}/logs", telemetry.logs),
     ("POST", "/sandboxes/{sandbox}/snapshots", snapshots.create),
     ("POST", "/sandboxes/{sandbox}/rollback", snapshots.roll_back),
-    ("GET", "/built-in-templates", snapshots.built_in_templates),
     ("GET", "/snapshots", snapshots.list_snapshots),
-    ("DELETE", "/templates/tags", _refuse("The template API")),
-    ("DELETE", "/templates/{template}", snapshots.delete),
+    ("GET", "/built-in-templates", templates.readiness),
+    ("GET", "/default-templates", templates.list_built_in),
+    ("GET", "/templates", templates.list_all),
+    ("GET", "/v2/templates", templates.list_page),
+    ("GET", "/templates/aliases/{template}", templates.look_up),
+    ("POST", "/templates/tags", tags.assign),
+    ("DELETE", "/templates/tags", tags.remove),
+    ("GET", "/templates/{template}", templates.describe_with_builds),
+    ("GET", "/v2/templates/{template}", templates.describe),
+    ("PATCH", "/templates/{template}", templates.update),
+    ("PATCH", "/v2/templates/{template}", templates.update),
+    ("DELETE", "/templates/{template}", templates.delete),
+    ("GET", "/templates/{template}/builds", templates.list_builds),
+    ("GET", "/templates/{template}/tags", tags.list_tags),
+    ("GET", "/templates/{template}/tags/count", tags.count),
+    ("GET", "/templates/{template}/tags/exists", tags.exists),
+    ("GET", "/templates/{template}/tags/groups", _refuse("The history of tags")),
+    ("GET", "/templates/{template}/tags/{tag}/assignments", _refuse("The history of tags")),
+    ("POST", "/v3/templates", builds.request),
+    ("GET", "/templates/{template}/files/{label}", uploads.link),
+    ("POST", "/v2/templates/{template}/builds/{build}", builds.start),
+    ("GET", "/templates/{template}/builds/{build}/status", builds.status),
+    ("GET", "/templates/{template}/builds/{build}/logs", builds.logs),
+    ("POST", "/v2/templates", builds.request),
+    ("POST", "/templates", _refuse("Building with a local Docker (`e2b template build`)")),
     ("PUT", "/sandboxes/{sandbox}/network", egress.update_network),
     ("GET", "/sandboxes/{sandbox}/egress", egress.decisions),
     ("POST", "/secrets", secrets.create),
@@ -58,10 +91,6 @@ _ROUTES: list[tuple[str, str, Handler]] = [
     ("POST", "/secrets/{secret}", secrets.update),
     ("DELETE", "/secrets/{secret}", secrets.delete),
     (_ANY, "/volume{rest:path}", _refuse("The volumes API (volumeMounts)")),
-    *(
-        (_ANY, f"{prefix}templates{{rest:path}}", _refuse("The template API"))
-        for prefix in ("/", "/v2/", "/v3/", "/default-")
-    ),
 ]
 
 
@@ -74,6 +103,8 @@ def control_plane(services: Services) -> ASGIApp:
     async def answer(request: Request) -> Response:
         if request.scope["path"] == "/health":
             return Response(status_code=204)
+        if request.method == "PUT" and request.scope["path"] == uploads.PATH:
+            return await uploads.receive(services, request)
         team = services.credentials.team_of(request.headers.get("x-api-key", ""))
         if team is None:
             raise ApiError(401, "missing or invalid API key; `e2b-compat env` prints the right one")

@@ -10,7 +10,7 @@ from starlette.requests import Request
 
 from e2b_compat.http.requests import decode_json
 from e2b_compat.services import Services
-from engine import Sandbox
+from engine import Sandbox, Template
 
 MAX_BODY_BYTES = 1024 * 1024
 _MAX_NOTED = 1000
@@ -37,6 +37,9 @@ class Call:
 
     def path_parameter(self, name: str) -> str:
         return unquote(self.request.path_params[name])
+
+    def template(self) -> Template:
+        return self.services.engine.catalog.get(self.team, self.path_parameter("template"))
 
     def sandbox(self) -> Sandbox:
         sandbox_id = self.path_parameter("sandbox").partition("-")[0]

@@ -7,12 +7,10 @@ from msgspec import Meta, field
 
 from e2b_compat.control.network import Network
 from e2b_compat.http.errors import ApiError, unsupported
-from engine import OnTimeout, Options
+from engine import OnTimeout, Options, plans
 
 MAX_TIMEOUT_S = 30 * 24 * 3600
 MAX_METADATA_BYTES = 64 * 1024
-MAX_VARIABLES_BYTES = 512 * 1024
-MAX_VARIABLE_BYTES = 128 * 1024 - 2  # The kernel's limit, less "=" and NUL.
 
 Timeout = Annotated[int, Meta(ge=1, le=MAX_TIMEOUT_S)]
 Retention = Annotated[int, Meta(ge=3600, le=100 * 366 * 24 * 3600)]
@@ -57,7 +55,7 @@ class NewSandbox(msgspec.Struct, rename="camel"):
             on_timeout = OnTimeout.PAUSE_DISK
         return Options(
             timeout_s=self.timeout or default_timeout_s,
-            variables=_checked_variables(self.env_vars or {}),
+            variables=plans.checked_variables(self.env_vars or {}, "envVars"),
             metadata=_within(self.metadata or {}, MAX_METADATA_BYTES, "metadata"),
             on_timeout=on_timeout,
             auto_resume=auto_resume,
@@ -74,16 +72,6 @@ class NewSandbox(msgspec.Struct, rename="camel"):
             raise unsupported("volumeMounts")
         if self.iam and self.iam.tokens:
             raise unsupported("iam (workload identity)")
-
-
-def _checked_variables(variables: dict[str, str]) -> dict[str, str]:
-    for name, value in variables.items():
-        if not name or "=" in name or "\0" in name + value:
-            raise ApiError(
-                400, f"envVars: {name[:100]!r} has an empty name, '=' in its name, or a NUL"
-            )
-        _within({name: value}, MAX_VARIABLE_BYTES, f"envVars: {name[:100]!r}")
-    return _within(variables, MAX_VARIABLES_BYTES, "envVars")
 
 
 def _within(pairs: dict[str, str], limit: int, what: str) -> dict[str, str]:

@@ -10,7 +10,7 @@ from e2b_compat.control.paging import Place, page
 from e2b_compat.control.views import listed_view
 from e2b_compat.http.bodies import JsonResponse
 from e2b_compat.http.errors import ApiError
-from e2b_compat.http.requests import choice_parameter
+from e2b_compat.http.requests import choice_parameter, list_parameter
 from engine import Reference, Sandbox, SandboxRecord
 
 _STATES = {"running", "paused"}
@@ -18,7 +18,7 @@ _STATES = {"running", "paused"}
 
 async def list_sandboxes(call: Call) -> Response:
     query = call.request.query_params
-    states = set(filter(None, ",".join(query.getlist("state")).split(","))) or _STATES
+    states = list_parameter(call.request, "state") or _STATES
     if not states <= _STATES:
         raise ApiError(400, "state must be running, paused or both")
     records = [

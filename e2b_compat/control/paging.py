@@ -26,6 +26,14 @@ def page(
     *,
     ascending: bool = False,
 ) -> Response:
+    chosen, headers = choose(request, items, place, ascending=ascending)
+    return JsonResponse(list(map(view, chosen)), headers=headers)
+
+
+def choose(
+    request: Request, items: Iterable[_T], place: Callable[[_T], Place], *, ascending: bool = False
+) -> tuple[list[_T], dict[str, str] | None]:
+    """Return a page's items, and the header that leads to the next."""
     limit = int_parameter(request, "limit", MAX_PAGE, 1, MAX_PAGE)
     if token := request.query_params.get("nextToken"):
         after = decode_cursor(token)
@@ -36,7 +44,7 @@ def page(
     headers = (
         {"X-Next-Token": encode_cursor(place(chosen[limit - 1]))} if len(chosen) > limit else None
     )
-    return JsonResponse([view(item) for item in chosen[:limit]], headers=headers)
+    return chosen[:limit], headers
 
 
 def encode_cursor(place: Place) -> str:

@@ -46,16 +46,6 @@ async def list_snapshots(call: Call) -> Response:
     )
 
 
-async def delete(call: Call) -> Response:
-    await call.services.engine.catalog.delete(call.team, call.path_parameter("template"))
-    return Response(status_code=204)
-
-
 async def roll_back(call: Call) -> Response:
     await call.services.engine.sandboxes.roll_back(call.sandbox(), call.body(Rollback).snapshot)
     return Response(status_code=204)
-
-
-async def built_in_templates(call: Call) -> Response:
-    readiness = call.services.engine.built_ins.readiness()
-    return JsonResponse([{"name": name, **each._asdict()} for name, each in readiness.items()])

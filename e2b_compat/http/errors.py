@@ -11,6 +11,7 @@ _STATUSES: dict[type[Exception], int] = {
     engine.SandboxPaused: 404,
     engine.AlreadyExists: 409,
     engine.CheckpointUnusable: 422,
+    engine.StepFailed: 422,
     engine.HostFull: 429,
     engine.GuestUnavailable: 502,
     engine.GuestUnresponsive: 503,

@@ -70,3 +70,8 @@ def choice_parameter(request: Request, name: str, *choices: str) -> str:
     if text not in choices:
         raise ApiError(400, f"{name} must be one of: {', '.join(choices)}")
     return text
+
+
+def list_parameter(request: Request, name: str) -> set[str]:
+    """Clients repeat the parameter, or join its values with commas."""
+    return set(filter(None, ",".join(request.query_params.getlist(name)).split(",")))

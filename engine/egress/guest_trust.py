@@ -1,5 +1,7 @@
 """Makes a guest's programs trust the egress CA."""
 
+from engine import certificates
+
 _BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
 _CERTIFICATE = "/usr/local/share/ca-certificates/sandbox-egress.crt"
 VARIABLES = {
@@ -15,15 +17,26 @@ VARIABLES = {
     ),
     **dict.fromkeys(("NODE_EXTRA_CA_CERTS", "DENO_CERT"), _CERTIFICATE),
 }
-# Run as root, with the certificate in $CA. It does what update-ca-certificates would, in a
-# fraction of the time. Java's store is made from /etc/ssl/certs when Java is installed.
+# Run as root, once `files` are in place. It does what update-ca-certificates would, in a fraction
+# of the time. Java's store is made from /etc/ssl/certs when Java is installed.
 INSTALL = f"""
 set -e
-printf %s "$CA" > {_CERTIFICATE}
+PATH=$PATH:/.runtime/bin
+mkdir -p /etc/ssl/certs /etc/sudoers.d
+[ -s {_BUNDLE} ] || cp /.runtime/ca-certificates.crt {_BUNDLE}
 cat {_CERTIFICATE} >> {_BUNDLE}
 ln -sf {_CERTIFICATE} /etc/ssl/certs/sandbox-egress.pem
-ln -sf sandbox-egress.pem "/etc/ssl/certs/$(openssl x509 -noout -hash -in {_CERTIFICATE}).0"
-if [ -d /etc/ssl/certs/java ]; then update-ca-certificates --fresh; fi
+if hash=$(openssl x509 -noout -hash -in {_CERTIFICATE} 2> /dev/null); then
+    ln -sf sandbox-egress.pem "/etc/ssl/certs/$hash.0"
+fi
+for anchors in /etc/pki/ca-trust/source/anchors /etc/ca-certificates/trust-source/anchors; do
+    if [ -d $anchors ]; then cp {_CERTIFICATE} $anchors; update-ca-trust || true; fi
+done
+if [ -d /etc/ssl/certs/java ]; then update-ca-certificates --fresh || true; fi
 echo 'Defaults env_keep += "{" ".join(VARIABLES)}"' > /etc/sudoers.d/sandbox-egress
 chmod 440 /etc/sudoers.d/sandbox-egress
 """
+
+
+def files(authority: bytes) -> dict[str, str]:
+    return {_CERTIFICATE: certificates.public_part(authority)}

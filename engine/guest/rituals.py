@@ -3,17 +3,25 @@
 import asyncio
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
+from engine.egress import guest_trust
 from engine.errors import EngineError, GuestUnavailable, HostError
 from engine.guest.client import Guest, within
+from engine.records import Environment
 from envd import wire
 
 _RETRY_S = 0.05
 _CLOCK_TOLERANCE_S = 0.25
 _HELLO_TIMEOUT_S = 10
 _SYNC_TIMEOUT_S = 30
-_SCRIPT_TIMEOUT_MS = 600_000
+
+
+def identity(
+    environment: Environment, sandbox_id: str = "", extra: Mapping[str, str] | None = None
+) -> wire.Identity:
+    variables = {**guest_trust.VARIABLES, **environment.variables, **(extra or {})}
+    return wire.Identity(sandbox_id, variables, environment.user, environment.workdir)
 
 
 async def introduce(
@@ -46,13 +54,3 @@ async def flush(guest: Guest) -> bool:
     except EngineError:
         return False
     return True
-
-
-async def run_script(guest: Guest, script: str, user: str = "", **variables: str) -> None:
-    """Run a script of our own, which must succeed."""
-    command, said = wire.Command("/bin/bash", ["-l", "-c", script], variables), b""
-    async for event in guest.follow(wire.Start(command, user, timeout_ms=_SCRIPT_TIMEOUT_MS)):
-        if isinstance(event, wire.Output):
-            said = (said + event.data)[-2000:]
-        elif isinstance(event, wire.Exited) and event.code != 0:
-            raise HostError(f"a template's script failed: {said.decode(errors='replace')}")

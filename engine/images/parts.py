@@ -1,6 +1,7 @@
 """What every guest boots with: a kernel, an initramfs and the runtime drive."""
 
 import lzma
+import re
 import shutil
 from pathlib import Path
 
@@ -20,6 +21,10 @@ _PACKAGES = (
     "python3-minimal",
     "libpython3-stdlib",
     "python3-msgspec",
+    # For building templates.
+    "ca-certificates",
+    "skopeo",
+    "zstd",
 )
 _BOOT_MODULES = (
     "virtio_mmio",
@@ -30,13 +35,14 @@ _BOOT_MODULES = (
     "virtio-rng",
 )
 _LIBRARIES = ("c.so.6", "m.so.6", "z.so.1", "expat.so.1", "ffi.so.8", "pthread.so.0", "gcc_s.so.1")
+_BUILD_TOOLS = ("skopeo", "zstd")
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
 
 def build_parts(cache_dir: Path) -> dict[str, Path]:
     """Blocks."""
     tree = guest_packages(cache_dir)
-    sources = [Path(__file__), *sorted(_HERE.glob("*.sh")), *sorted(_ENVD.glob("*.py"))]
+    sources = [Path(__file__), *sorted(_HERE.glob("*.sh")), *sorted(_ENVD.rglob("*.py"))]
 
     def build(product: Path) -> None:
         _extract_kernel(tree, product / KERNEL)
@@ -123,6 +129,7 @@ def _make_runtime_drive(tree: Path, staging: Path, drive: Path) -> None:
     shutil.copytree(tree / "usr/lib" / python, stdlib, symlinks=True, ignore=unwanted)
     shutil.copytree(tree / "usr/lib/python3/dist-packages/msgspec", stdlib / "msgspec")
     shutil.copytree(_ENVD, stdlib / "envd", ignore=unwanted)
+    _install_build_tools(tree, staging, stdlib)
     interpreter: list[str | Path] = [
         libraries / "ld.so",
         "--library-path",
@@ -138,3 +145,16 @@ def _make_runtime_drive(tree: Path, staging: Path, drive: Path) -> None:
     size_mib = sum(path.lstat().st_blocks for path in staging.rglob("*")) // 2048 + 24
     debian.make_disk(staging, drive, size_mib, "-O", "^has_journal", "-N", "8192")
     shutil.rmtree(staging)
+
+
+def _install_build_tools(tree: Path, staging: Path, stdlib: Path) -> None:
+    _install_script("builder.sh", staging / "bin/builder")
+    (staging / "libexec").mkdir()
+    programs = [shutil.copy(tree / "usr/bin" / name, staging / "libexec") for name in _BUILD_TOOLS]
+    system = tree / "usr/lib" / architecture().triplet
+    lister: list[str | Path] = [staging / "lib/ld.so", "--library-path", system, "--list"]
+    for program in (*programs, *stdlib.glob("lib-dynload/_ssl.*")):
+        for name in re.findall(r"\t(lib\S+) =>", tools.run([*lister, program]).decode()):
+            shutil.copy(system / name, staging / "lib")
+    authorities = sorted(tree.glob("usr/share/ca-certificates/mozilla/*.crt"))
+    (staging / "ca-certificates.crt").write_bytes(b"".join(map(Path.read_bytes, authorities)))

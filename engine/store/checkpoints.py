@@ -43,15 +43,13 @@ class CheckpointStore:
         return {each.name for each in self._root.iterdir()}
 
     @contextlib.contextmanager
-    def pinned(self, checkpoint_id: str) -> Iterator[None]:
-        """Keep a checkpoint from collection while no record may be naming it."""
-        self._pins[checkpoint_id] += 1
+    def pinned(self, *checkpoint_ids: str) -> Iterator[None]:
+        """Keep checkpoints from collection while no record may be naming them."""
+        self._pins.update(checkpoint_ids)
         try:
             yield
         finally:
-            self._pins[checkpoint_id] -= 1
-            if not self._pins[checkpoint_id]:
-                del self._pins[checkpoint_id]
+            self._pins -= collections.Counter(checkpoint_ids)
 
     @contextlib.contextmanager
     def reserved(self, mib: int) -> Iterator[None]:

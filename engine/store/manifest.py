@@ -46,6 +46,10 @@ class Checkpoint:
     def has_memory(self) -> bool:
         return MEMORY in self.manifest.files
 
+    @property
+    def disk_mib(self) -> int:
+        return self.manifest.files[DISK].size // 2**20
+
     def file(self, name: str) -> SealedFile:
         return SealedFile(self.directory / name, self.manifest.files[name])
 

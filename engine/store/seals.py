@@ -83,6 +83,12 @@ def check_file(path: Path, seal: Seal) -> Seal:
     return Seal(seal.size, status.st_ino, status.st_mtime_ns, seal.hashes)
 
 
+def added_bytes(seal: Seal, parent: Seal | None) -> int:
+    """How much of a file is not in its parent, and so takes space of its own."""
+    shared = set(_ENTRY.iter_unpack(parent.hashes)) if parent else set()
+    return WINDOW * sum(entry not in shared for entry in _ENTRY.iter_unpack(seal.hashes))
+
+
 def _compare(
     fd: int, extents: list[Extent] | None, parent: SealedFile | None
 ) -> tuple[dict[int, bytes], set[int]]:

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 import msgspec
 
 from engine.errors import HostError
-from engine.records import Loss, SandboxRecord, Secret, Template
+from engine.records import JobRecord, Layer, Loss, SandboxRecord, Secret, Template
 from engine.store.database import Database
 
 _MIGRATIONS = (
@@ -16,8 +16,12 @@ _MIGRATIONS = (
     CREATE TABLE secrets (id TEXT PRIMARY KEY, owner TEXT NOT NULL, record TEXT NOT NULL);
     CREATE TABLE losses (id TEXT PRIMARY KEY, owner TEXT NOT NULL, record TEXT NOT NULL)
     """,
+    """
+    CREATE TABLE jobs (id TEXT PRIMARY KEY, owner TEXT NOT NULL, record TEXT NOT NULL);
+    CREATE TABLE layers (id TEXT PRIMARY KEY, owner TEXT NOT NULL, record TEXT NOT NULL)
+    """,
 )
-_Record = TypeVar("_Record", SandboxRecord, Template, Secret, Loss)
+_Record = TypeVar("_Record", SandboxRecord, Template, Secret, Loss, JobRecord, Layer)
 
 
 class Table(Generic[_Record]):
@@ -35,10 +39,11 @@ class Table(Generic[_Record]):
             except msgspec.MsgspecError as error:
                 raise HostError(f"the database's record {key} is damaged: {error}") from error
 
-    async def put(self, record: _Record) -> None:
-        row = (record.id, record.owner, msgspec.json.encode(record).decode())
-        await self._database.write((f"INSERT OR REPLACE INTO {self._name} VALUES (?, ?, ?)", row))
-        self.rows[record.id] = record
+    async def put(self, *records: _Record) -> None:
+        sql = f"INSERT OR REPLACE INTO {self._name} VALUES (?, ?, ?)"
+        rows = ((each.id, each.owner, msgspec.json.encode(each).decode()) for each in records)
+        await self._database.write(*((sql, row) for row in rows))
+        self.rows.update((each.id, each) for each in records)
 
     async def delete(self, key: str) -> None:
         await self._database.write((f"DELETE FROM {self._name} WHERE id = ?", (key,)))
@@ -52,6 +57,8 @@ class Tables:
         self.templates = Table(database, "templates", Template)
         self.secrets = Table(database, "secrets", Secret)
         self.losses = Table(database, "losses", Loss)
+        self.jobs = Table(database, "jobs", JobRecord)
+        self.layers = Table(database, "layers", Layer)
 
     @classmethod
     async def open(cls, path: Path) -> "Tables":
@@ -61,6 +68,8 @@ class Tables:
             await tables.templates.load()
             await tables.secrets.load()
             await tables.losses.load()
+            await tables.jobs.load()
+            await tables.layers.load()
         except BaseException:
             await tables.close()
             raise
@@ -68,6 +77,7 @@ class Tables:
 
     def referenced_checkpoints(self) -> set[str]:
         referenced = {record.checkpoint_id for record in self.sandboxes.rows.values()}
+        referenced.update(layer.checkpoint_id for layer in self.layers.rows.values())
         for template in self.templates.rows.values():
             for build in template.builds.values():
                 referenced.update(build.booted.values(), [build.checkpoint_id])

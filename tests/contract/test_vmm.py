@@ -6,10 +6,11 @@ import time
 from pathlib import Path
 
 import pytest
-from e2b import AsyncSandbox, Sandbox, SandboxNotFoundException, TimeoutException
+from e2b import AsyncSandbox, Sandbox, SandboxNotFoundException, Template, TimeoutException
 
 import e2b_compat
 from engine.store.extents import differences, read_extents
+from tests.support.builds import build, start
 from tests.support.guest import count, listening, sh, start_counter
 from tests.support.server import VMM
 from tests.support.waiting import PATIENCE, eventually
@@ -192,3 +193,9 @@ def test_a_guest_that_reboots_is_cleaned_up(server, sandbox):
     with pytest.raises(SandboxNotFoundException):
         sandbox.get_info()
     assert "was lost" in server.request("GET", f"/sandboxes/{sandbox.sandbox_id}").json()["message"]
+
+
+def test_a_template_is_built(server):
+    template = Template().from_base_image().run_cmd("echo built > note")
+    build(template.set_start_cmd("touch /dev/shm/started", "test -e /dev/shm/started"), cpu_count=1)
+    assert sh(start(), "cat note; ls /dev/shm") == "built\nstarted"

@@ -14,7 +14,6 @@ from e2b import (
     SandboxNotFoundException,
     SandboxQuery,
     SandboxState,
-    Template,
     Volume,
 )
 
@@ -134,7 +133,6 @@ def test_one_origin_routes_by_headers(server, sandbox):
             "egress_proxy",
             lambda: Sandbox.create(network={"egress_proxy": {"address": "a.test:1080"}}),
         ),
-        ("template", lambda: Template.build(Template().from_base_image(), "name")),
     ],
 )
 def test_what_is_not_supported_is_refused_by_name(server, feature, attempt):

@@ -1,8 +1,9 @@
 import asyncio
 import base64
+import zipfile
 
 import pytest
-from e2b import NotFoundException, SandboxException, TimeoutException
+from e2b import NotFoundException, SandboxException, Template, TimeoutException
 from e2b_code_interpreter import AsyncSandbox, Sandbox
 
 from tests.support.guest import sh
@@ -242,3 +243,24 @@ def test_u06_the_interpreter_outlives_pauses_restarts_and_reboots(server, sandbo
     assert value(sandbox.connect(), "kept") == "yes"
     sandbox.pause(mode="filesystem")
     assert value(sandbox.connect(), "'kept' in globals()") == "False"
+
+
+def test_u30_a_derived_template_keeps_a_working_interpreter(server, tmp_path):
+    with zipfile.ZipFile(tmp_path / "extra-1-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("extra.py", "ANSWER = 42")
+        wheel.writestr(
+            "extra-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: extra\nVersion: 1"
+        )
+        wheel.writestr("extra-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
+        wheel.writestr("extra-1.dist-info/RECORD", "")
+    template = (
+        Template(file_context_path=tmp_path)
+        .from_image("e2bdev/code-interpreter:latest")
+        .copy("*.whl", "/wheels")
+        .pip_install("--no-index /wheels/*.whl")
+        .run_cmd("sudo test -x /root/.jupyter/start-up.sh")
+        .set_envs({"FROM_TEMPLATE": "yes"})
+    )
+    Template.build(template, "derived")
+    code = "import extra, os; print(extra.ANSWER, os.environ['FROM_TEMPLATE'])"
+    assert value(Sandbox.create("derived"), code) == "42 yes\n"

@@ -69,6 +69,7 @@ class Internet(contextlib.ExitStack):
 
     def reset(self):
         self.zone, self.files, self.resolver_mood = dict(ZONE), {}, None
+        self.redirects = {}
         self.syns, self.other_packets, self.queries, self.hellos, self.requests = [], [], [], [], []
         self.received = collections.defaultdict(bytes)  # By port, for those that speak no HTTP.
 
@@ -85,6 +86,7 @@ class Internet(contextlib.ExitStack):
             syscalls.unshare_network()
             inside = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
         self.callback(os.close, inside)
+        self.namespace = network.NetworkNamespace(inside)
         ip(
             f"link add uplink type veth peer name outside netns /proc/{os.getpid()}/fd/{inside}",
             f"address add {HOST}/30 dev uplink",
@@ -92,7 +94,7 @@ class Internet(contextlib.ExitStack):
             "route add default via 93.184.1.1",
         )
         self.callback(ip, "link delete uplink")
-        with network.NetworkNamespace(inside).entered():
+        with self.namespace.entered():
             ip(
                 "link set lo up",
                 "address add 93.184.1.1/30 dev outside",
@@ -281,8 +283,13 @@ class Origin(http.server.BaseHTTPRequestHandler):
             )
         )
         key = (self.headers["X-Key"] or "").encode()
-        if path in internet.files:
+        if path in internet.files and "/manifests/" in path:
+            kind = "application/vnd.oci.image.manifest.v1+json"
+            self.reply(internet.files[path], **{"Content-Type": kind})
+        elif path in internet.files:
             self.reply(internet.files[path])
+        elif path in internet.redirects:
+            self.reply(b"", 307, Location=internet.redirects[path])
         elif path == "/redirect":
             self.reply(b"", 302, Location="https://sibling.test/landed")
         elif path == "/echo":

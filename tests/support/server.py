@@ -207,6 +207,8 @@ class Server:
                 self.request("DELETE", f"/sandboxes/{sandbox_id}")
         for secret in self.request("GET", "/secrets").json():
             self.request("DELETE", f"/secrets/{secret['secretID']}")
+        for template in self.request("GET", "/templates").json():
+            self.request("DELETE", f"/templates/{template['templateID']}")
         for snapshot in self.request("GET", "/snapshots").json():
             self.request("DELETE", "/templates/" + snapshot["snapshotID"].replace("/", "%2F"))
 

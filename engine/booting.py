@@ -1,0 +1,105 @@
+"""A template's memory checkpoints: one for each shape in use, made again after an upgrade."""
+
+import asyncio
+import logging
+import shlex
+from collections.abc import Mapping
+
+from engine.catalog import BUILT_IN, Catalog, Tagged
+from engine.errors import CheckpointUnusable, EngineError, StepFailed, TemplateNotReady
+from engine.guest import scripts, services
+from engine.guest.scripts import Transcript
+from engine.images.cache import progress
+from engine.records import Build, Shape, Template
+from engine.store.checkpoints import CheckpointStore
+from engine.store.manifest import Checkpoint
+from engine.tasks import Tasks, outcome
+from engine.workshop import Bench, Workshop
+
+_MAX_BOOTED_SHAPES = 16
+_log = logging.getLogger(__name__)
+
+
+class Booter:
+    def __init__(
+        self, catalog: Catalog, store: CheckpointStore, workshop: Workshop, tasks: Tasks
+    ) -> None:
+        self._catalog, self._store, self._workshop, self._tasks = catalog, store, workshop, tasks
+        self._platform = f"@{workshop.fleet.fingerprint}"
+        self._booting: dict[tuple[str, Shape], asyncio.Task[None]] = {}
+
+    def key(self, shape: Shape) -> str:
+        return f"{shape.vcpus}x{shape.memory_mib}{self._platform}"
+
+    def is_booted(self, build: Build) -> bool:
+        return self.key(build.shape) in build.booted
+
+    async def checkpoint(self, source: Tagged, shape: Shape) -> Checkpoint:
+        """Return what a sandbox starts from. A snapshot is as it was taken, whatever the shape."""
+        template, build = source.template, source.build
+        if build.source_sandbox:
+            return await self._store.load(build.checkpoint_id, template.owner)
+        slot = build.id, shape
+        while True:
+            if checkpoint_id := build.booted.get(self.key(shape)):
+                try:
+                    return await self._store.load(checkpoint_id, template.owner)
+                except CheckpointUnusable as error:
+                    _log.warning("The %s template is made again, as %s", template.name, error)
+            if slot not in self._booting:
+                self._booting[slot] = self._tasks.spawn(self._add_shape(template, build, shape))
+                self._booting[slot].add_done_callback(lambda _: self._booting.pop(slot))
+            await outcome(self._booting[slot])
+            if not (current := self._catalog.current(template.id, build.id)):
+                raise TemplateNotReady(f"'{template.name}' was rebuilt meanwhile; try again")
+            build = current
+
+    async def catch_up(self, templates: Mapping[str, Template]) -> None:
+        """Boot, one by one, the users' templates that an upgrade has outdated."""
+        for template_id in [key for key, each in templates.items() if each.owner != BUILT_IN]:
+            for tag in list(templates[template_id].builds) if template_id in templates else ():
+                template = templates.get(template_id)
+                build = template.builds.get(tag) if template else None
+                if template and build and not build.source_sandbox and not self.is_booted(build):
+                    try:
+                        await self.checkpoint(Tagged(template, tag), build.shape)
+                    except EngineError as error:
+                        _log.error("Cannot boot %s:%s: %r", template.name, tag, str(error))
+
+    async def boot(self, bench: Bench, build: Build, shape: Shape) -> Checkpoint:
+        bench.keep(build.checkpoint_id)
+        disk = await self._store.load(build.checkpoint_id, bench.owner, disk_only=True)
+        guest, furnishing = await bench.start(disk, build.environment, shape), build.furnishing
+        await scripts.write_files(guest, furnishing.files)
+        programs = [path for path, text in furnishing.files.items() if text.startswith("#!")]
+        if furnishing.script:
+            marking = f"chmod +x {shlex.join(programs)}\n" if programs else ""
+            await scripts.run_own(guest, marking + furnishing.script)
+        await services.start(guest, build.environment, bench.transcript)
+        try:
+            await scripts.run_own(guest, furnishing.warm_up or ":", build.environment.user)
+        except StepFailed as error:
+            if bench.owner == BUILT_IN:
+                raise
+            bench.transcript.say(f"Its base could not be warmed up: {error}", "warn")
+        return await bench.save(memory=True)
+
+    async def _add_shape(self, template: Template, build: Build, shape: Shape) -> None:
+        def with_it(booted: dict[str, str]) -> dict[str, str]:
+            current = {key: each for key, each in booted.items() if key.endswith(self._platform)}
+            current[self.key(shape)] = checkpoint.id
+            others = [key for key in current if key != self.key(build.shape)]
+            return {
+                key: current[key] for key in current if key not in others[: 1 - _MAX_BOOTED_SHAPES]
+            }
+
+        async with self._workshop.bench(template.owner, Transcript()) as bench:
+            try:
+                with progress(f"Booting the {template.name} template with {shape}"):
+                    checkpoint = await self.boot(bench, build, shape)
+            except StepFailed as error:
+                said = bench.transcript.ending()
+                raise StepFailed(
+                    f"the template '{template.name}' does not start with {shape}: {error}\n{said}"
+                ) from None
+            await self._catalog.update_booted(template.id, build.id, with_it)

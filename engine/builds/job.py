@@ -1,0 +1,67 @@
+"""One build that has not finished, from its base to its memory checkpoint."""
+
+import asyncio
+import contextlib
+import time
+
+from msgspec.structs import replace
+
+from engine.builds import steps
+from engine.builds.bases import Bases
+from engine.builds.log import BuildLog
+from engine.builds.plans import BuildPlan
+from engine.builds.stack import Stack
+from engine.errors import StepFailed
+from engine.failpoints import failpoint
+from engine.records import Build, JobRecord, Launch
+from engine.workshop import Bench
+
+
+class Job:
+    def __init__(self, record: JobRecord) -> None:
+        self.record, self.log = record, BuildLog()
+        self.bench: Bench | None = None
+        self.started_with: str | None = None  # The key that makes a repeated start harmless.
+        self.cancelled: str | None = None
+        self.stirred = asyncio.Event()  # It was started or cancelled.
+        self.plan: BuildPlan | None = None
+        self.holds = contextlib.ExitStack()
+
+    def cancel(self, reason: str) -> None:
+        self.cancelled = self.cancelled or reason
+        self.stirred.set()
+        if self.bench:
+            self.bench.abort(StepFailed(reason))
+
+    async def build(self, plan: BuildPlan, stack: Stack, bases: Bases) -> Build:
+        base = plan.base if isinstance(plan.base, str) else plan.base.name
+        self.log.begin("base", f"FROM {base}")
+        await bases.lay(stack, plan.base)
+        for number, step in enumerate(plan.steps, 1):
+            self.log.begin(str(number), f"[{number}/{len(plan.steps)}] {step.title}")
+            stack.force = stack.force or step.force
+            await steps.apply(stack, step.action)
+            await failpoint("build.stepped")
+        self.log.begin("finalize", "Booting the template, to save its memory")
+        if self.record.min_free_disk_mib:
+            await steps.make_room(stack, self.record.min_free_disk_mib)
+        environment = stack.environment
+        if plan.start or plan.ready:
+            launch = Launch(plan.start, plan.ready, environment.user, environment.workdir)
+            if environment.launch and not plan.start:
+                launch = replace(environment.launch, ready=plan.ready)
+            environment = replace(environment, launch=launch)
+        build = Build(
+            id=self.record.id,
+            checkpoint_id=stack.top.id,
+            shape=self.record.shape,
+            disk_mib=stack.top.disk_mib,
+            environment=environment,
+            created_at=self.record.created_at,
+            tagged_at=0,
+            ceiling=self.record.ceiling,
+            furnishing=stack.furnishing,
+        )
+        booted = await bases.booter.boot(stack.bench, build, build.shape)
+        key = bases.booter.key(build.shape)
+        return replace(build, booted={key: booted.id}, tagged_at=time.time())

@@ -1,0 +1,121 @@
+"""What each step of a build does."""
+
+import asyncio
+import os
+import posixpath
+
+from msgspec.structs import replace
+
+from engine.builds import builder
+from engine.builds.plans import (
+    Action,
+    CopyFiles,
+    Run,
+    SetUser,
+    SetVariables,
+    SetWorkdir,
+    checked_variables,
+    expand,
+)
+from engine.builds.stack import Stack
+from engine.errors import GuestRefusal, StepFailed
+from engine.guest import scripts
+from engine.store import files
+from engine.store.manifest import DISK
+from envd import build_tasks, wire
+
+_METADATA_SHARE = 1 / 16  # Of a disk's growth, generously.
+
+
+async def apply(stack: Stack, action: Action) -> None:
+    environment = stack.environment
+    if isinstance(action, SetVariables):
+        added = {name: expand(value, environment.variables) for name, value in action.pairs}
+        variables = checked_variables(environment.variables | added, "ENV")
+        stack.environment = replace(environment, variables=variables)
+        return
+    if isinstance(action, SetWorkdir):
+        path = posixpath.join(
+            environment.workdir or "/", expand(action.path, environment.variables)
+        )
+        action = SetWorkdir("/" + posixpath.normpath(path).lstrip("/"))
+    context = (environment.user, environment.workdir, environment.variables)
+    layer, cached = await stack.push((context, action), lambda: _perform(stack, action))
+    if cached:
+        stack.bench.transcript.say("CACHED")
+    if isinstance(action, SetWorkdir):
+        stack.environment = replace(environment, workdir=action.path)
+    elif isinstance(action, SetUser):
+        stack.environment = replace(environment, user=layer.user)
+
+
+async def _perform(
+    stack: Stack, action: Run | CopyFiles | SetWorkdir | SetUser
+) -> build_tasks.Outcome | None:
+    bench, environment = stack.bench, stack.environment
+    match action:
+        case Run():
+            if failure := await scripts.run(
+                await stack.guest(),
+                action.command,
+                bench.transcript,
+                user=action.user or environment.user,
+                workdir=environment.workdir,
+                variables=environment.variables,
+            ):
+                raise StepFailed(f"failed to run command '{action.command}': {failure}")
+        case CopyFiles():
+            await _copy(stack, action)
+        case SetUser():
+            task = build_tasks.AddUser(expand(action.name, environment.variables))
+            return await builder.perform(await stack.guest(), task, bench.transcript)
+        case SetWorkdir():
+            guest = await stack.guest()
+            try:
+                await guest.call(wire.MakeDir(action.path, environment.user), wire.Entry)
+            except GuestRefusal as refusal:
+                if refusal.code != "already_exists":
+                    raise StepFailed(f"cannot make the working directory: {refusal}") from None
+    return None
+
+
+async def _copy(stack: Stack, action: CopyFiles) -> None:
+    bench, environment = stack.bench, stack.environment
+    archive = stack.cache.upload(bench.owner, action.upload)
+    task = build_tasks.Copy(
+        action.source,
+        expand(action.destination, environment.variables),
+        action.owner,
+        action.mode,
+        environment.user,
+        environment.workdir,
+    )
+    try:
+        if not archive.exists():
+            raise StepFailed("its files were not uploaded")
+        await builder.perform(await stack.guest(), task, bench.transcript, archive)
+    except StepFailed as error:
+        raise StepFailed(f"failed to copy '{action.source}': {error}") from None
+
+
+async def make_room(stack: Stack, free_mib: int) -> None:
+    """Grow the disk, if it has less than this free."""
+    bench = stack.bench
+
+    async def work() -> None:
+        usage = await (await stack.guest()).call(wire.GetUsage(), wire.Usage)
+        lacking_mib = free_mib - max(0, usage.disk_total - usage.disk_used) // 2**20
+        if lacking_mib <= 0:
+            return
+        size = (stack.top.disk_mib + int(lacking_mib * (1 + _METADATA_SHARE)) + 128) * 2**20
+        bench.transcript.say(f"Growing the disk to {size // 2**20} MiB")
+        with bench.store.draft() as draft:
+            await asyncio.to_thread(files.clone, stack.top.file(DISK).path, draft / DISK)
+            os.truncate(draft / DISK, size)
+            stack.top = await bench.store.finish(
+                draft, owner=bench.owner, shape=stack.shape, parent=stack.top
+            )
+            bench.keep(draft.name)
+        await builder.perform(await stack.guest(), build_tasks.FillDisk(size), bench.transcript)
+
+    await stack.push(free_mib, work)

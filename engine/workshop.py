@@ -1,0 +1,128 @@
+"""The VMs that templates are made in. None of them ever becomes a sandbox."""
+
+import contextlib
+from collections.abc import AsyncIterator, Callable
+
+from engine.catalog import BUILT_IN
+from engine.egress.authority import Authorities
+from engine.egress.messages import Decision, Plan
+from engine.egress.supervisor import Tenancy
+from engine.errors import EngineError, GuestUnresponsive, ShuttingDown
+from engine.fleet import Fleet
+from engine.guest import rituals
+from engine.guest.client import Guest
+from engine.guest.scripts import Transcript
+from engine.machine import Machine
+from engine.records import Egress, Environment, Shape
+from engine.store.checkpoints import CheckpointStore
+from engine.store.manifest import Checkpoint
+
+
+class Workshop:
+    def __init__(
+        self,
+        fleet: Fleet,
+        store: CheckpointStore,
+        authorities: Authorities,
+        collect_garbage: Callable[[], None],
+    ) -> None:
+        self.fleet, self.store, self.authorities = fleet, store, authorities
+        self._collect_garbage = collect_garbage
+        self._benches: set[Bench] = set()
+        self._closed = False
+
+    @contextlib.asynccontextmanager
+    async def bench(self, owner: str, transcript: Transcript) -> AsyncIterator["Bench"]:
+        if self._closed:
+            raise _stopping()
+        bench = Bench(self, owner, transcript)
+        self._benches.add(bench)
+        try:
+            with bench.pins:
+                yield bench
+        finally:
+            await bench.stop()
+            self._benches.discard(bench)
+            self._collect_garbage()
+
+    def close(self) -> None:
+        self._closed = True
+        for bench in self._benches:
+            bench.abort(_stopping())
+
+
+class Bench:
+    """Runs one VM at a time, with the default egress policy. Its checkpoints last while it does.
+
+    Work on it is ended by `abort`. Cancelling it could leave a VM half made.
+    """
+
+    def __init__(self, workshop: Workshop, owner: str, transcript: Transcript) -> None:
+        self.owner, self.transcript, self.store = owner, transcript, workshop.store
+        self.pins = contextlib.ExitStack()
+        self.refusals: list[str] = []
+        self._fleet, self._authorities = workshop.fleet, workshop.authorities
+        self._machine: Machine | None = None
+        self._aborted: EngineError | None = None
+
+    def keep(self, *checkpoint_ids: str) -> None:
+        self.pins.enter_context(self.store.pinned(*checkpoint_ids))
+
+    def abort(self, reason: EngineError) -> None:
+        self._aborted = self._aborted or reason
+        if self._machine:
+            self._machine.guest.close(reason)
+
+    def require_wanted(self) -> None:
+        if self._aborted:
+            raise self._aborted
+
+    async def start(
+        self, source: Checkpoint, environment: Environment, boot_as: Shape | None
+    ) -> Guest:
+        """Replace its VM. Without a shape to boot in, `source` is restored."""
+        await self.stop()
+        self.require_wanted()
+        plan = Plan(Egress(), {}, self._authorities.pem(environment.authority))
+        tenancy = None if self.owner == BUILT_IN else Tenancy(self.owner, lambda: plan, self._audit)
+        identity = rituals.identity(environment)
+        self._machine = await self._fleet.start(source, identity, tenancy, boot_as=boot_as)
+        self.require_wanted()
+        return self._machine.guest
+
+    def guest_at(self, source: Checkpoint) -> Guest | None:
+        """Its guest, if that was last started from or saved as `source`."""
+        parent = self._machine.parent if self._machine else None
+        return self._machine.guest if self._machine and parent and parent.id == source.id else None
+
+    async def save(self, *, memory: bool) -> Checkpoint:
+        """After a save with memory, the VM is gone."""
+        assert self._machine
+        flushed = await rituals.flush(self._machine.guest)
+        self.require_wanted()
+        if not flushed:
+            raise GuestUnresponsive("the VM has ended, or its daemon no longer answers")
+        saving = self._fleet.checkpoint(
+            self._machine, self.owner, memory=memory, keep_frozen=memory
+        )
+        async with saving as checkpoint:
+            self.keep(checkpoint.id)
+        if memory:
+            await self.stop()
+        return checkpoint
+
+    async def stop(self) -> None:
+        machine, self._machine = self._machine, None
+        if machine:
+            await self._fleet.destroy(machine)
+
+    def _audit(self, decision: Decision) -> None:
+        target = decision.name or decision.address
+        refusal = f"The gateway refused {target}: {decision.detail or decision.reason}"
+        if not decision.allowed and refusal not in self.refusals and len(self.refusals) < 20:
+            self.refusals.append(refusal)
+            self.transcript.say(refusal, "warn")
+
+
+def _stopping() -> EngineError:
+    return ShuttingDown("the server is stopping")
