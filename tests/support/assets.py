@@ -13,6 +13,7 @@ from pathlib import Path
 import engine
 from e2b_compat.built_ins import load_recipe
 from e2b_compat.settings import BUILT_IN_TEMPLATES
+from engine.images import debian
 from engine.images.cache import cached, content_key
 from engine.images.parts import build_parts
 
@@ -109,7 +110,18 @@ def registry_program():
     return directory / "usr/bin/docker-registry"
 
 
+def debian_layer():
+    """Debian with no more than apt: no Python, curl or sudo."""
+
+    def build(product):
+        debian.bootstrap(product / "layer.tar.gz", "apt", ["bash"])
+
+    directory = cached(CACHE, "test-debian", debian.SUITE, "Making a Debian image", build)
+    return directory / "layer.tar.gz"
+
+
 def fetch_clients():
+    debian_layer()
     registry_program()
     if os.uname().machine == "x86_64":
         firecracker_dir()

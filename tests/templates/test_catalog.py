@@ -128,7 +128,7 @@ def test_an_upgrade_boots_a_template_again_but_never_a_snapshot(server):
 
 def test_the_cache_keeps_within_its_limit(server, tmp_path):
     (tmp_path / "file").write_text("content")
-    template = Template(file_context_path=tmp_path).copy("file", "/file")
+    template = Template(file_context_path=tmp_path).from_base_image().copy("file", "/file")
     server.restart("--build-cache-mib", "0")
     try:
         build(template)

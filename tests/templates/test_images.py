@@ -9,6 +9,7 @@ import pytest
 from e2b import BuildException, Template, wait_for_port
 
 from engine.store.files import data_ranges
+from tests.support import assets
 from tests.support.builds import build, start
 from tests.support.guest import sh
 from tests.support.registry import (
@@ -47,8 +48,8 @@ def refusal(template):
 
 def holds(path, *secrets):
     with path.open("rb") as file:
-        for start, end in data_ranges(file.fileno()):
-            data = os.pread(file.fileno(), end - start, start)
+        for first, end in data_ranges(file.fileno()):
+            data = os.pread(file.fileno(), end - first, first)
             if any(each in data for each in secrets):
                 return True
     return False
@@ -104,6 +105,17 @@ def test_layers_with_whiteouts_and_no_programs_at_all(server, internet, registry
     ]
 
 
+@pytest.mark.soak
+def test_debian_with_no_python_and_no_package_mirror(server, internet, registry):
+    variables = ["PATH=/opt/bin:/usr/sbin:/usr/bin"]
+    name = registry.push("debian", assets.debian_layer().read_bytes(), variables=variables)
+    log = build(Template().from_image(name).make_symlink(".bashrc", "link"))
+    assert any(line.startswith("Could not install sudo curl") for line in log)
+    assert sh(start(), "echo $PATH; id -un; test -s link && ! type python3 2>&-").split() == [
+        *("/opt/bin:/usr/sbin:/usr/bin", "user")
+    ]
+
+
 def test_busybox_behind_a_password(server, internet, locked):
     name = locked.push("team/busybox:1", busybox_layer())
 
@@ -124,7 +136,7 @@ def test_busybox_behind_a_password(server, internet, locked):
     assert "s3cret" not in "".join(log) + server.log.read_text()
     encoded = base64.b64encode(f"{USERNAME}:{PASSWORD}".encode())
     stored = [*server.data.glob("*.db*"), *server.store.glob("logs/*")]
-    stored += [path for each in made for path in each.iterdir() if path.name in ("disk", "memory")]
+    stored += [path for each in made for name in ("disk", "memory") for path in each.glob(name)]
     assert not [path for path in stored if holds(path, b"s3cret", encoded)]
 
 
