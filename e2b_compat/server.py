@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import gc
 import logging
 import resource
 import signal
@@ -51,6 +52,7 @@ def engine_config(settings: Settings) -> engine.EngineConfig:
         memory_overcommit=settings.memory_overcommit,
         max_sandboxes=settings.max_sandboxes,
         store_size_mib=settings.store_size_mib,
+        pool_size=settings.pool_size,
         build_cache_mib=settings.build_cache_mib,
         registry_mirror=settings.registry_mirror,
     )
@@ -126,6 +128,7 @@ async def _run(
         stack.push_async_callback(services.tasks.drain)
         await _publish(config.data_dir, client, credentials)
         await stack.enter_async_context(serving(Router(services), sockets, context))
+        gc.freeze()  # Or every full collection would walk all that was imported and loaded.
         _log.info('Ready at %s. For clients: eval "$(e2b-compat env)"', client.domain)
         await stop.wait()
         _log.info("Stopping")

@@ -56,6 +56,9 @@ class Settings(msgspec.Struct, frozen=True):
         list[Literal["base", "code-interpreter-v1"]],
         Meta(description="built-in templates to build, and for `run` to wait for (default: all)"),
     ] = msgspec.field(default_factory=lambda: list(BUILT_IN_TEMPLATES))  # type: ignore[arg-type]
+    pool_size: Annotated[
+        int, Meta(ge=0, le=1000, description="sandboxes kept ready for each template in use")
+    ] = 2
     build_cache_mib: Annotated[
         int, Meta(ge=0, le=2**32, description="for templates' cached steps and uploads")
     ] = 20480

@@ -1,6 +1,7 @@
 """MicroVM sandboxes, whatever API is put in front of them. This module is the public API."""
 
 from engine.assembly import Engine, open_engine
+from engine.bare import BareHost, BareVm, add_paused_records
 from engine.builds import plans
 from engine.builds.log import BuildEntry
 from engine.builds.service import DEFAULT_SHAPE
@@ -30,6 +31,8 @@ from engine.errors import (
 )
 from engine.guest.client import Guest, ProcessEvent
 from engine.hop_by_hop import Headers, end_to_end
+from engine.host import hardware
+from engine.host.network import isolate
 from engine.images.recipes import Recipe, build_disk
 from engine.records import (
     Build,
@@ -54,6 +57,7 @@ from engine.sandboxes import SavedUnresponsive
 from engine.store.database import Database
 from engine.store.directory import DirectoryInUse, claim_directory
 from engine.store.files import read_or_make_key, write_durably
+from engine.store.manifest import Checkpoint
 from engine.tasks import Tasks
 from engine.vault import RANDOM_HANDLE_PREFIX
 from engine.vmm.selection import Backend, choose_backend
@@ -66,9 +70,12 @@ __all__ = [
     "RANDOM_HANDLE_PREFIX",
     "AlreadyExists",
     "Backend",
+    "BareHost",
+    "BareVm",
     "Build",
     "BuildEntry",
     "Ceiling",
+    "Checkpoint",
     "CheckpointUnusable",
     "Database",
     "Decision",
@@ -116,6 +123,7 @@ __all__ = [
     "Template",
     "TemplateNotReady",
     "VmmChoice",
+    "add_paused_records",
     "build_disk",
     "build_tasks",
     "check_host",
@@ -123,6 +131,8 @@ __all__ = [
     "choose_backend",
     "claim_directory",
     "end_to_end",
+    "hardware",
+    "isolate",
     "issue_certificate",
     "make_ca",
     "make_egress",

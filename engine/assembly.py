@@ -23,6 +23,7 @@ from engine.errors import HostError
 from engine.fleet import Fleet, explained, gateway_uid, host_name
 from engine.host.volume import Volume
 from engine.images.recipes import Recipe
+from engine.pool import Pool
 from engine.records import Egress, SandboxRecord
 from engine.sandboxes import Sandboxes
 from engine.store import files
@@ -86,30 +87,32 @@ async def open_engine(
 
         tasks = Tasks()
         vault = Vault(tables.secrets, vault_key, tasks, gateway.update_owner)
-        collector = _Collector(store, tables, tasks)
+        pool = Pool(fleet, tasks, config.pool_size)
+        collector = _Collector(store, tables, pool, tasks)
         catalog = Catalog(tables, store, tasks, collector.request)
         workshop = Workshop(fleet, store, authorities, collector.request)
         booter = Booter(catalog, store, workshop, tasks)
-        built_ins = BuiltIns(catalog, store, booter, tasks, authorities, config.cache_dir)
+        built_ins = BuiltIns(catalog, store, booter, pool, tasks, authorities, config.cache_dir)
         cache = BuildCache(tables.layers, store, volume.root / "uploads", config.build_cache_mib)
         bases = Bases(built_ins, catalog, booter, authorities, config.registry_mirror)
         builds = Builds(tables.jobs, catalog, workshop, cache, bases, volume.root / "logs", tasks)
         transitions = Transitions(
-            tables, store, fleet, tasks, variables_of, plan_of, collector.request
+            tables, store, fleet, pool, tasks, variables_of, plan_of, collector.request
         )
-        for loop in (fleet.watch(), UsageSampler(transitions.sandboxes).run()):
+        for loop in (fleet.watch(), UsageSampler(transitions.roster.by_id).run()):
             stack.callback(asyncio.create_task(loop).cancel)
         stack.push_async_callback(tasks.drain)
         await restart.recover(transitions, fleet, tasks)
         stack.push_async_callback(restart.suspend_all, transitions)
         stack.push_async_callback(tasks.drain)
         stack.callback(workshop.close)
+        await stack.enter_async_context(pool.running())
         await stack.enter_async_context(built_ins.installing(recipes))
         await stack.enter_async_context(builds.running())
         stack.callback(asyncio.create_task(booter.catch_up(tables.templates.rows)).cancel)
         collector.request()
         yield Engine(
-            Sandboxes(tables, store, catalog, built_ins, booter, transitions, tasks),
+            Sandboxes(tables, store, catalog, built_ins, booter, pool, transitions, tasks),
             catalog,
             built_ins,
             builds,
@@ -139,8 +142,8 @@ def _detach_if_idle(volume: Volume) -> None:
 class _Collector:
     """Deletes the checkpoints that nothing refers to, soon after each change."""
 
-    def __init__(self, store: CheckpointStore, tables: Tables, tasks: Tasks) -> None:
-        self._store, self._tables, self._tasks = store, tables, tasks
+    def __init__(self, store: CheckpointStore, tables: Tables, pool: Pool, tasks: Tasks) -> None:
+        self._store, self._tables, self._pool, self._tasks = store, tables, pool, tasks
         self._wanted = self._running = False
 
     def request(self) -> None:
@@ -154,6 +157,8 @@ class _Collector:
             while self._wanted:
                 await asyncio.sleep(0.2)  # Many changes share one pass.
                 self._wanted = False
-                await self._store.collect(self._tables.referenced_checkpoints())
+                referenced = self._tables.referenced_checkpoints()
+                self._pool.retain(referenced)
+                await self._store.collect(referenced)
         finally:
             self._running = False

@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import logging
+import math
 import threading
 import time
 from collections.abc import AsyncIterator, Callable
@@ -19,6 +20,7 @@ from engine.egress.authority import Authorities
 from engine.errors import CheckpointUnusable, EngineError, HostError, NotFound, TemplateNotReady
 from engine.fleet import explained
 from engine.images.recipes import Recipe, build_disk
+from engine.pool import Pool
 from engine.records import Build, Furnishing, new_build_id
 from engine.store import files
 from engine.store.checkpoints import CheckpointStore
@@ -39,11 +41,12 @@ class BuiltIns:
         catalog: Catalog,
         store: CheckpointStore,
         booter: Booter,
+        pool: Pool,
         tasks: Tasks,
         authorities: Authorities,
         cache_dir: Path,
     ) -> None:
-        self._catalog, self._store, self._booter = catalog, store, booter
+        self._catalog, self._store, self._booter, self._pool = catalog, store, booter, pool
         self._tasks, self._authorities, self._cache_dir = tasks, authorities, cache_dir
         self._readiness: dict[str, Readiness] = {}
         self._began = time.monotonic()
@@ -57,7 +60,7 @@ class BuiltIns:
         for recipe in recipes[1:]:
             old = await self._with_disk(recipe)
             if old and old == self._as_of_today(old, recipe) and self._booter.is_booted(old):
-                self._readiness[recipe.name] = Readiness("ready")
+                await self._install_or_explain(recipe)  # At once, as there is nothing to make.
             else:
                 self._readiness[recipe.name] = Readiness("building", "starting")
                 background.append(asyncio.create_task(self._install_or_explain(recipe)))
@@ -69,6 +72,12 @@ class BuiltIns:
 
     def readiness(self) -> dict[str, Readiness]:
         return dict(self._readiness)
+
+    def pooled(self, name: str) -> int:
+        """How many VMs of it are ready."""
+        with contextlib.suppress(NotFound):
+            return self._pool.count(self._catalog.resolve(BUILT_IN, name).build.booted.values())
+        return 0
 
     def resolve(self, owner: str, text: str) -> Tagged:
         """Like the catalog's, but a built-in template that is not ready says why."""
@@ -134,7 +143,8 @@ class BuiltIns:
                 report("storing its disk")
                 source = await self._tasks.complete(self._store_disk(disk, recipe))
             self._readiness[recipe.name] = Readiness("building", "booting it, the last step")
-            await self._booter.checkpoint(source, recipe.shape)
+            checkpoint = await self._booter.checkpoint(source, recipe.shape)
+        self._pool.stock(checkpoint, source.build.environment, math.inf)
         self._readiness[recipe.name] = Readiness("ready")
 
     async def _store_disk(self, disk: Path, recipe: Recipe) -> Tagged:

@@ -27,6 +27,7 @@ class EngineConfig:
     memory_overcommit: float = 1.0
     max_sandboxes: int = 1000
     store_size_mib: int | None = None
+    pool_size: int = 2
     build_cache_mib: int = 20480
     registry_mirror: str | None = None
     egress: EgressConfig = EgressConfig()

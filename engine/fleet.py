@@ -41,7 +41,7 @@ _BOOT_TIMEOUT_S = 180
 _RESTORE_TIMEOUT_S = 45
 _SUSPECT_TIMEOUT_S = 10
 _DESCRIPTORS_PER_VM = 32  # Three of its own; the rest is its share of connections.
-_FIRST_UID, _UID_COUNT = 0x70000000, 1 << 24  # Above what systemd and subuid ranges use.
+FIRST_UID, _UID_COUNT = 0x70000000, 1 << 24  # Above what systemd and subuid ranges use.
 _log = logging.getLogger(__name__)
 
 
@@ -63,6 +63,9 @@ class Fleet:
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._max_machines = min(config.max_sandboxes, descriptors // _DESCRIPTORS_PER_VM)
         self._machines: dict[str, Machine] = {}
+        self._spares: dict[Machine, None] = {}  # They give way to any other, the newest first.
+        self._dismissed: set[Machine] = set()
+        self._starts = 0
         self._starting = asyncio.Semaphore(2 * (os.cpu_count() or 1))
         self._saving = asyncio.Semaphore(4)
         hashes = (parts[name].seal.hashes for name in sorted(parts))
@@ -77,15 +80,17 @@ class Fleet:
         suspect: bool = False,
         boot_as: Shape | None = None,
         replacing: Machine | None = None,
+        spare: bool = False,
     ) -> Machine:
         """Restore `source`, or boot its disk with the shape `boot_as`. A failure leaves nothing.
 
-        Without a `tenancy` it has no network. A `suspect` guest gets less time to answer.
+        Without a `tenancy` it has no network. A `suspect` guest gets less time to answer. A
+        `spare` one yields the CPU, and ends when its room is needed, until it is enlisted.
         """
         shape = boot_as or source.manifest.shape
         platform = self._platform if boot_as else self._require_portable(source)
         parts = self._parts if boot_as else source.parts()
-        self._admit(shape, replacing)
+        self._admit(shape, replacing, spare)
         seals = {name: part.seal for name, part in parts.items()}
         description = Description(
             self._free_uid(), shape, platform, source.file(DISK).seal.size, seals
@@ -96,16 +101,22 @@ class Fleet:
         )
         exited = machine.enclosure.exited
         exited.add_done_callback(lambda _: machine.guest.close(_ended()))
+        if spare:
+            self._spares[machine] = None
+        self._starts += not spare
         try:
-            async with self._starting:
+            async with contextlib.nullcontext() if spare else self._starting:
                 with self._store.reserved(0), explained("start the VM"):
-                    await machine.prepare(source, parts, cold=boot_as is not None)
+                    await machine.enclose()
+                    if spare:
+                        machine.enclosure.cgroup.set_yielding(True)
+                    await machine.furnish(source, parts, cold=boot_as is not None)
                     if tenancy:
                         await self.connect(machine, tenancy)
                     await machine.launch(source, cold=boot_as is not None)
                 timeout_s = _SUSPECT_TIMEOUT_S if suspect else _RESTORE_TIMEOUT_S
                 timeout_s = _BOOT_TIMEOUT_S if boot_as else timeout_s
-                await rituals.introduce(machine.guest, identity, timeout_s, exited.done)
+                await rituals.introduce(machine.guest, identity, timeout_s)
                 with explained("start the VM"):
                     await failpoint("start.introduced")
         except BaseException as error:
@@ -114,7 +125,33 @@ class Fleet:
             if isinstance(error, HostError | GuestUnresponsive):
                 raise self._start_failure(error, platform, tail, restoring=not boot_as) from error
             raise
+        finally:
+            self._starts -= not spare
         return machine
+
+    @property
+    def is_starting(self) -> bool:
+        return self._starts > 0
+
+    async def enlist(self, machine: Machine, identity: wire.Identity, tenancy: Tenancy) -> bool:
+        """Put a frozen spare to use. If it is no longer fit for that, it is removed."""
+        self._spares.pop(machine, None)
+        try:
+            if not machine.guest.ended:
+                with self._store.reserved(0), explained("start the VM"):
+                    machine.enclosure.cgroup.set_yielding(False)
+                    await self.connect(machine, tenancy)
+                    await machine.thaw()
+                await rituals.introduce(machine.guest, identity, _SUSPECT_TIMEOUT_S)
+                return True
+        except EngineError as error:
+            _log.warning("A VM of the warm pool could not be used: %s", error)
+        await self.destroy(machine)
+        return False
+
+    def dismiss_spares(self) -> None:
+        while self._spares:
+            self._dismiss_spare()
 
     @contextlib.asynccontextmanager
     async def checkpoint(
@@ -160,6 +197,8 @@ class Fleet:
         await self._gateway.update(machine.id)
 
     async def destroy(self, machine: Machine, reason: EngineError | None = None) -> None:
+        self._spares.pop(machine, None)
+        self._dismissed.add(machine)
         machine.guest.close(reason or _ended())
         machine.enclosure.kill()
         await self._gateway.detach(machine.id)
@@ -168,6 +207,7 @@ class Fleet:
         except (OSError, HostError) as error:
             _log.error("VM %s is left for the next start to remove: %s", machine.id, error)
         self._machines.pop(machine.id, None)
+        self._dismissed.discard(machine)
 
     def adopt(self, machine_id: str) -> Machine | None:
         machine = Machine.adopt(self._root / machine_id, self._cgroup.child(machine_id))
@@ -208,23 +248,36 @@ class Fleet:
             _log.error("VM %s cannot be thawed, and is killed: %s", machine.id, error)
             machine.enclosure.kill()
 
-    def _admit(self, shape: Shape, replacing: Machine | None) -> None:
+    def _admit(self, shape: Shape, replacing: Machine | None, spare: bool) -> None:
+        def fits(others: list[Machine]) -> bool:
+            used_mib = _memory_mib(others) + shape.memory_mib
+            return len(others) < self._max_machines and used_mib <= self._memory_mib
+
         self.require_possible(shape)
-        others = [
-            each.description.shape for each in self._machines.values() if each is not replacing
-        ]
-        used_mib = sum(each.memory_mib for each in others)
-        if len(others) >= self._max_machines or used_mib + shape.memory_mib > self._memory_mib:
+        leaving = {replacing, *self._dismissed}
+        others = [each for each in self._machines.values() if each not in leaving]
+        staying = others if spare else [each for each in others if each not in self._spares]
+        if not fits(staying):
             raise HostFull(
                 f"this host has reached its maximum number of concurrent sandboxes: "
-                f"{len(others)} of {self._max_machines} are running, "
-                f"with {used_mib} of {self._memory_mib} MiB"
+                f"{len(staying)} of {self._max_machines} are running, "
+                f"with {_memory_mib(staying)} of {self._memory_mib} MiB"
             )
+        while not fits(others):
+            others.remove(self._dismiss_spare())
+
+    def _dismiss_spare(self) -> Machine:
+        """Whoever started it finds its guest ended, and destroys it."""
+        machine, _ = self._spares.popitem()
+        self._dismissed.add(machine)
+        machine.guest.close(_ended())
+        machine.enclosure.kill()
+        return machine
 
     def _free_uid(self) -> int:
         # Random, so that servers on one host need not agree on ranges.
         taken = {machine.description.uid for machine in self._machines.values()}
-        while (uid := _FIRST_UID + secrets.randbelow(_UID_COUNT)) in taken:
+        while (uid := FIRST_UID + secrets.randbelow(_UID_COUNT)) in taken:
             pass
         return uid
 
@@ -259,7 +312,11 @@ def host_name(data_dir: Path) -> str:
 
 
 def gateway_uid(data_dir: Path) -> int:
-    return _FIRST_UID + _UID_COUNT + int(content_key(str(data_dir)), 16) % _UID_COUNT
+    return FIRST_UID + _UID_COUNT + int(content_key(str(data_dir)), 16) % _UID_COUNT
+
+
+def _memory_mib(machines: list[Machine]) -> int:
+    return sum(each.description.shape.memory_mib for each in machines)
 
 
 def _ended() -> EngineError:

@@ -62,9 +62,7 @@ class Machine:
             for name, seal in self.description.parts.items()
         }
 
-    async def prepare(
-        self, source: Checkpoint, parts: Mapping[str, SealedFile], *, cold: bool
-    ) -> None:
+    async def enclose(self) -> None:
         shape = self.description.shape
         self.enclosure.directory.mkdir(mode=0o700)
         await failpoint("start.recorded")
@@ -72,6 +70,10 @@ class Machine:
         limits = shape.vcpus + 1, shape.memory_mib + self._driver.overhead_mib
         await asyncio.to_thread(self.enclosure.build, *limits)
         await failpoint("start.enclosed")
+
+    async def furnish(
+        self, source: Checkpoint, parts: Mapping[str, SealedFile], *, cold: bool
+    ) -> None:
         await asyncio.to_thread(self._furnish, source, parts, cold)
         await failpoint("start.furnished")
 

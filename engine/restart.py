@@ -24,7 +24,7 @@ async def recover(transitions: Transitions, fleet: Fleet, tasks: Tasks) -> None:
 
     What takes a guest's time goes on in the background, and requests for that sandbox wait for it.
     """
-    sandboxes = list(transitions.sandboxes.values())
+    sandboxes = list(transitions.roster.by_id.values())
     adopted: dict[str, Machine] = {}
     for sandbox in sandboxes:
         machine_id = sandbox.record.machine_id
@@ -62,7 +62,7 @@ async def suspend_all(transitions: Transitions) -> bool:
                 return False
             return True
 
-    running = [sandbox for sandbox in transitions.sandboxes.values() if sandbox.machine]
+    running = [sandbox for sandbox in transitions.roster.by_id.values() if sandbox.machine]
     if running:
         _log.info("Saving %d running sandboxes", len(running))
     return all(await asyncio.gather(*map(suspend, running)))
@@ -91,9 +91,7 @@ async def _take_over(transitions: Transitions, sandbox: Sandbox, machine: Machin
         machine.enclosure.kill()
     with contextlib.suppress(EngineError):  # A guest that does not answer is still adopted.
         identity = transitions.identity(sandbox.record)
-        await rituals.introduce(
-            machine.guest, identity, _GREETING_TIMEOUT_S, machine.enclosure.exited.done
-        )
+        await rituals.introduce(machine.guest, identity, _GREETING_TIMEOUT_S)
     await transitions.inherit_parent(sandbox, machine)
     transitions.attach(sandbox, machine)
     sandbox.log("Sandbox adopted after a restart")

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Coroutine, Sequence
+from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -22,6 +22,7 @@ from engine.errors import (
 )
 from engine.failpoints import failpoint
 from engine.guest.client import Guest
+from engine.pool import Pool
 from engine.records import (
     Build,
     Egress,
@@ -32,6 +33,7 @@ from engine.records import (
     new_build_id,
     new_id,
 )
+from engine.roster import Place
 from engine.sandbox import Sandbox
 from engine.store.checkpoints import CheckpointStore
 from engine.store.manifest import Checkpoint
@@ -59,17 +61,18 @@ class Sandboxes:
         catalog: Catalog,
         built_ins: BuiltIns,
         booter: Booter,
+        pool: Pool,
         transitions: Transitions,
         tasks: Tasks,
     ) -> None:
         self._tables, self._store, self._catalog = tables, store, catalog
-        self._built_ins, self._booter = built_ins, booter
+        self._built_ins, self._booter, self._pool = built_ins, booter, pool
         self._transitions, self._tasks = transitions, tasks
         self.spawns: dict[str, Spawns] = {}  # By template, since the server started.
 
     def find(self, sandbox_id: str) -> Sandbox | None:
         """Look up a sandbox whoever owns it."""
-        return self._transitions.sandboxes.get(sandbox_id)
+        return self._transitions.roster.by_id.get(sandbox_id)
 
     def get(self, owner: str, sandbox_id: str) -> Sandbox:
         sandbox = self.find(sandbox_id)
@@ -77,8 +80,11 @@ class Sandboxes:
             raise self._missing(owner, sandbox_id)
         return sandbox
 
-    def owned_by(self, owner: str) -> list[Sandbox]:
-        return [each for each in self._transitions.sandboxes.values() if each.record.owner == owner]
+    def owned_by(
+        self, owner: str, after: Place | None = None, *, ascending: bool = False
+    ) -> Iterator[Sandbox]:
+        """In order of their start time and id. Do not wait while iterating."""
+        return self._transitions.roster.owned_by(owner, after, ascending)
 
     async def create(
         self,
@@ -308,6 +314,8 @@ class Sandboxes:
             sandbox, checkpoint, boot=not checkpoint.has_memory, timeout_s=options.timeout_s
         )
         sandbox.log(f"Sandbox created from {template.name or template.id}")
+        if not build.source_sandbox:  # A snapshot's processes must not run before it is asked for.
+            self._pool.stock(checkpoint, build.environment)
         spawns = self.spawns.get(template.id, Spawns())
         self.spawns[template.id] = Spawns(spawns.number + 1, record.started_at)
         return sandbox

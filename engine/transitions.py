@@ -27,7 +27,9 @@ from engine.guest import rituals, services
 from engine.guest.client import within
 from engine.guest.scripts import Transcript
 from engine.machine import Machine
+from engine.pool import Pool
 from engine.records import Egress, Loss, OnTimeout, SandboxRecord, Shape, State
+from engine.roster import Roster
 from engine.sandbox import Sandbox
 from engine.store.checkpoints import CheckpointStore
 from engine.store.manifest import Checkpoint
@@ -49,6 +51,7 @@ class Transitions:
         tables: Tables,
         store: CheckpointStore,
         fleet: Fleet,
+        pool: Pool,
         tasks: Tasks,
         variables_of: VariablesOf,
         plan_of: Callable[[SandboxRecord], Plan],
@@ -56,9 +59,9 @@ class Transitions:
     ) -> None:
         self._tables, self._store, self._fleet, self._tasks = tables, store, fleet, tasks
         self._variables_of, self._collect_garbage = variables_of, collect_garbage
-        self._plan_of = plan_of
+        self._plan_of, self._pool = plan_of, pool
         self._expiring = asyncio.Semaphore(8)
-        self.sandboxes = {key: Sandbox(record) for key, record in tables.sandboxes.rows.items()}
+        self.roster = Roster(map(Sandbox, tables.sandboxes.rows.values()))
 
     def identity(self, record: SandboxRecord) -> wire.Identity:
         return rituals.identity(record.environment, record.id, self._variables_of(record))
@@ -92,13 +95,14 @@ class Transitions:
         if not boot and record.shape != source.manifest.shape:
             raise InvalidRequest(shape_refusal(source.manifest.shape, record.shape))
         with self._store.pinned(source.id), self._holding_requests(sandbox):
-            boot_as = record.shape if boot else None
-            machine = await self._fleet.start(
+            identity, tenancy = self.identity(record), self.tenancy(sandbox)
+            pooled = None if boot else await self._pool.take(source, identity, tenancy)
+            machine = pooled or await self._fleet.start(
                 source,
-                self.identity(record),
-                self.tenancy(sandbox),
+                identity,
+                tenancy,
                 suspect=record.unresponsive_at_pause,
-                boot_as=boot_as,
+                boot_as=record.shape if boot else None,
                 replacing=old,
             )
             if boot:
@@ -114,7 +118,7 @@ class Transitions:
             except BaseException:
                 await self._fleet.destroy(machine)
                 raise
-            self.sandboxes[sandbox.id] = sandbox
+            self.roster.put(sandbox)
             self.attach(sandbox, machine)
             await failpoint("start.committed")
         if old:
@@ -200,12 +204,15 @@ class Transitions:
             await failpoint("kill.begun")
             await self._tables.sandboxes.delete(sandbox.id)
         sandbox.gone, sandbox.serving, sandbox.machine = True, False, None
-        self.sandboxes.pop(sandbox.id, None)
+        self.roster.remove(sandbox)
         self.schedule(sandbox, float("inf"))
         await failpoint("kill.committed")
         if machine:
             await self._fleet.destroy(machine, GuestUnavailable("the sandbox has ended"))
-        self._collect_garbage()
+        template = self._tables.templates.rows.get(sandbox.record.template_id)
+        builds = template.builds.values() if template else ()
+        if not any(sandbox.record.checkpoint_id in build.booted.values() for build in builds):
+            self._collect_garbage()
 
     async def lose(self, sandbox: Sandbox, reason: str) -> None:
         _log.warning("Sandbox %s is lost: %s", sandbox.id, reason)

@@ -18,7 +18,7 @@ class Account(NamedTuple):
     home: str
 
     def groups(self) -> list[int]:
-        joined = (int(row[2]) for row in rows("/etc/group") if self.name in row[3].split(","))
+        joined = _memberships(_version("/etc/group")).get(self.name, [])
         return sorted({self.gid, *joined})
 
     def resolve(self, path: str) -> str:
@@ -54,15 +54,30 @@ def _name(path: str, number: int) -> str:
 
 
 def rows(path: str) -> list[list[str]]:
+    return _parse(path, _version(path))
+
+
+def _version(path: str) -> object:
     try:
         status = os.stat(path)
-        return _parse(path, status.st_ino, status.st_size, status.st_mtime_ns)
     except FileNotFoundError:
-        return []
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+@functools.lru_cache(maxsize=1)
+def _memberships(version: object) -> dict[str, list[int]]:
+    found: dict[str, list[int]] = {}
+    for row in _parse("/etc/group", version):
+        for member in row[3].split(","):
+            found.setdefault(member, []).append(int(row[2]))
+    return found
 
 
 @functools.lru_cache(maxsize=4)
-def _parse(path: str, *_version: int) -> list[list[str]]:
+def _parse(path: str, version: object) -> list[list[str]]:
+    if version is None:
+        return []
     with open(path, errors="replace") as file:
-        rows = [line.rstrip("\n").split(":") for line in file]
-    return [row for row in rows if len(row) >= 4 and row[2].isdecimal()]
+        fields = [line.rstrip("\n").split(":") for line in file]
+    return [row for row in fields if len(row) >= 4 and row[2].isdecimal()]

@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 
-from envd import wire
+from envd import wire, workers
 from envd.connection import Connection, Hangup
 from envd.errors import Refusal
 from envd.process import Process
@@ -16,18 +16,21 @@ _DELIVERED_EXIT_KEPT_S = 30
 _MAX_FINISHED = 1024
 _MAX_FINISHED_BYTES = 16 * 1024 * 1024
 _REAP_WAIT_S = 5
+_SWEEP_INTERVAL_S = 1  # A sweep takes longer than starting a process.
 
 _lock = threading.Lock()
 _table: dict[int, Process] = {}
+_swept_at = 0.0
 
 
 def start(request: wire.Start, connection: Connection) -> None:
     process = Process(request)
     with _lock:
-        _forget_old()
+        if time.monotonic() > _swept_at + _SWEEP_INTERVAL_S:
+            _forget_old()
         _table.pop(process.pid, None)
         _table[process.pid] = process
-    _follow(process, connection, threading.Thread(target=process.supervise, daemon=True))
+    _follow(process, connection, supervise=True)
 
 
 def attach(request: wire.Attach, connection: Connection) -> None:
@@ -81,6 +84,8 @@ def _find(selector: wire.Selector, *, finished_too: bool = False) -> Process:
 
 
 def _forget_old() -> None:
+    global _swept_at
+    _swept_at = time.monotonic()
     finished = [process for process in _table.values() if process.finished_at]
     seen_before = time.monotonic() - _DELIVERED_EXIT_KEPT_S
     count = size = 0
@@ -93,15 +98,15 @@ def _forget_old() -> None:
             count, size = count - 1, size - process.log.size
 
 
-def _follow(
-    process: Process, connection: Connection, supervisor: threading.Thread | None = None
-) -> None:
+def _follow(process: Process, connection: Connection, *, supervise: bool = False) -> None:
     """Send events until the host has acknowledged the exit."""
     wakeup = os.eventfd(0)
     listener = process.log.attach(lambda: os.eventfd_write(wakeup, 1))
     try:
-        if supervisor:
-            supervisor.start()  # After attaching, so that no output is dropped as unwanted.
+        if supervise:
+            workers.run(
+                process.supervise
+            )  # After attaching, so that no output is dropped as unwanted.
         connection.send(wire.Started(process.pid))
         poller = select.poll()
         poller.register(wakeup, select.POLLIN)

@@ -1,6 +1,7 @@
 """Accepts the host's connections and serves each in a thread, one call at a time."""
 
 import contextlib
+import gc
 import socket
 import threading
 import time
@@ -79,6 +80,7 @@ def _answer(request: framing.Frame, connection: Connection) -> wire.Message | No
 
 def serve() -> None:
     identity.load_saved()
+    gc.freeze()  # A collection would otherwise touch every page of a restored guest's daemon.
     threading.stack_size(512 * 1024)
     listener = socket.create_server(("0.0.0.0", wire.PORT), backlog=1024)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -5,11 +5,12 @@
 thread change for itself.
 """
 
-import contextlib
 import ctypes
 import errno
+import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import struct
+from collections.abc import Mapping, Sequence
 
 from envd.accounts import Account
 from envd.libc import checked, libc
@@ -22,6 +23,8 @@ _OPAQUE_BYTES = 1024  # More than any of glibc's spawn structures.
 _NOT_RUNNABLE = (errno.ENOENT, errno.EACCES, errno.ENOEXEC, errno.ENOTDIR, errno.ELOOP)
 # The library's wrappers of setgroups, setresuid and setresgid would change every thread.
 _ID_SYSCALLS = {"x86_64": (116, 117, 119), "aarch64": (159, 147, 149)}
+_SETGROUPS, _SETRESUID, _SETRESGID = _ID_SYSCALLS[os.uname().machine]
+_Buffer = ctypes.c_char * _OPAQUE_BYTES
 
 
 def spawn(
@@ -32,33 +35,39 @@ def spawn(
     stdio: Sequence[int] | str,
 ) -> int:
     """Return a new session's pid. `stdio` is three descriptors or a terminal's path."""
-    for name in variables:
-        if not name or "=" in name:
-            raise ValueError(f"invalid environment variable name {name!r}")
-    environment = _strings([f"{name}={value}" for name, value in variables.items()])
+    environment = _environment(tuple(variables.items()))
     program = _BASH if argv[0] == "/bin/bash" and not os.path.exists(argv[0]) else argv[0]
-    pid = ctypes.c_int()
-    with _attributes() as attributes, _actions(cwd, stdio) as actions, _real_ids(account):
+    pid, actions, attributes = ctypes.c_int(), _Buffer(), _attributes()
 
-        def attempt(path: str, arguments: Sequence[str]) -> int:
-            result: int = libc.posix_spawn(
-                ctypes.byref(pid),
-                path.encode(),
-                actions,
-                attributes,
-                _strings(arguments),
-                environment,
-            )
-            return result
+    def attempt(path: str, arguments: Sequence[str]) -> int:
+        result: int = libc.posix_spawn(
+            ctypes.byref(pid), path.encode(), actions, attributes, _strings(arguments), environment
+        )
+        return result
 
+    libc.posix_spawn_file_actions_init(actions)
+    try:
+        _add_actions(actions, cwd, stdio)
+        _set_thread_ids(account.uid, account.gid, account.groups())
         error = attempt(program, argv) if "/" in program else errno.ENOENT
         if error in _NOT_RUNNABLE:
             # A shell searches PATH, and reports a bad program as users expect: status 126 or 127.
             script = 'program=$(which -- "$1") && shift && exec "$program" "$@"; exec "$@"'
             error = attempt(_BUSYBOX, ["sh", "-c", script, "sh", *argv])
+    finally:
+        _set_thread_ids(0, 0, [])
+        libc.posix_spawn_file_actions_destroy(actions)
     if error:
         raise OSError(error, os.strerror(error), cwd if error in _NOT_RUNNABLE else None)
     return pid.value
+
+
+@functools.lru_cache(maxsize=2)
+def _environment(variables: tuple[tuple[str, str], ...]) -> object:
+    for name, _ in variables:
+        if not name or "=" in name:
+            raise ValueError(f"invalid environment variable name {name!r}")
+    return _strings([f"{name}={value}" for name, value in variables])
 
 
 def _strings(items: Sequence[str]) -> "ctypes.Array[ctypes.c_char_p]":
@@ -67,50 +76,36 @@ def _strings(items: Sequence[str]) -> "ctypes.Array[ctypes.c_char_p]":
     return (ctypes.c_char_p * (len(items) + 1))(*(os.fsencode(item) for item in items), None)
 
 
-@contextlib.contextmanager
-def _attributes() -> Iterator[object]:
-    attributes = ctypes.create_string_buffer(_OPAQUE_BYTES)
+def _attributes() -> object:
+    try:
+        return _attributes_for(os.stat(_WORKLOAD_CGROUP).st_ino)
+    except FileNotFoundError:  # Root may have unmounted or removed it.
+        return _attributes_for(None)
+
+
+@functools.cache
+def _attributes_for(cgroup_inode: int | None) -> object:
+    attributes, flags = _Buffer(), _RESETIDS | _SETSIGDEF | _SETSIGMASK | _SETSID
     libc.posix_spawnattr_init(attributes)
     libc.posix_spawnattr_setsigdefault(attributes, b"\xff" * 128)  # Python ignores SIGPIPE.
-    flags = _RESETIDS | _SETSIGDEF | _SETSIGMASK | _SETSID
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(FileNotFoundError):  # Root may have unmounted it.
-            cgroup = os.open(_WORKLOAD_CGROUP, os.O_RDONLY | os.O_DIRECTORY)
-            stack.callback(os.close, cgroup)
-            libc.posix_spawnattr_setcgroup_np(attributes, cgroup)
-            flags |= _SETCGROUP
-        libc.posix_spawnattr_setflags(attributes, flags)
-        yield attributes
+    if cgroup_inode is not None:
+        libc.posix_spawnattr_setcgroup_np(attributes, os.open(_WORKLOAD_CGROUP, os.O_DIRECTORY))
+        flags |= _SETCGROUP
+    libc.posix_spawnattr_setflags(attributes, flags)
+    return attributes
 
 
-@contextlib.contextmanager
-def _actions(cwd: str, stdio: Sequence[int] | str) -> Iterator[object]:
-    actions = ctypes.create_string_buffer(_OPAQUE_BYTES)
-    libc.posix_spawn_file_actions_init(actions)
-    try:
-        libc.posix_spawn_file_actions_addchdir_np(actions, os.fsencode(cwd))
-        if isinstance(stdio, str):
-            # Opened by the new session's leader, it becomes the controlling terminal.
-            libc.posix_spawn_file_actions_addopen(actions, 0, stdio.encode(), os.O_RDWR, 0)
-            stdio = (0, 0, 0)
-        for target, source in enumerate(stdio):
-            libc.posix_spawn_file_actions_adddup2(actions, source, target)
-        yield actions
-    finally:
-        libc.posix_spawn_file_actions_destroy(actions)
-
-
-@contextlib.contextmanager
-def _real_ids(account: Account) -> Iterator[None]:
-    try:
-        _set_thread_ids(account.uid, account.gid, account.groups())
-        yield
-    finally:
-        _set_thread_ids(0, 0, [])
+def _add_actions(actions: object, cwd: str, stdio: Sequence[int] | str) -> None:
+    libc.posix_spawn_file_actions_addchdir_np(actions, os.fsencode(cwd))
+    if isinstance(stdio, str):
+        # Opened by the new session's leader, it becomes the controlling terminal.
+        libc.posix_spawn_file_actions_addopen(actions, 0, stdio.encode(), os.O_RDWR, 0)
+        stdio = (0, 0, 0)
+    for target, source in enumerate(stdio):
+        libc.posix_spawn_file_actions_adddup2(actions, source, target)
 
 
 def _set_thread_ids(uid: int, gid: int, groups: list[int]) -> None:
-    setgroups, setresuid, setresgid = _ID_SYSCALLS[os.uname().machine]
-    checked(libc.syscall(setgroups, len(groups), (ctypes.c_uint * len(groups))(*groups)))
-    checked(libc.syscall(setresgid, gid, 0, 0))
-    checked(libc.syscall(setresuid, uid, 0, 0))
+    checked(libc.syscall(_SETGROUPS, len(groups), struct.pack(f"{len(groups)}I", *groups)))
+    checked(libc.syscall(_SETRESGID, gid, 0, 0))
+    checked(libc.syscall(_SETRESUID, uid, 0, 0))

@@ -5,7 +5,7 @@ PATH=$PATH:/.runtime/bin
 
 mkdir -p /root /code /usr/local/bin /etc/profile.d /var/tmp /tmp /bin
 chmod 1777 /tmp /var/tmp
-grep -qs '^root:' /etc/passwd || echo 'root:x:0:0::/root:/bin/bash' >> /etc/passwd
+grep -qs '^root:' /etc/passwd || echo 'root:*:0:0::/root:/bin/bash' >> /etc/passwd
 grep -qs '^root:' /etc/group || echo 'root:x:0:' >> /etc/group
 rm -f /etc/hostname /etc/hosts /etc/resolv.conf
 echo e2b.local > /etc/hostname

@@ -40,6 +40,7 @@ def _parser() -> argparse.ArgumentParser:
         ("env", _env, "print the variables that a client needs"),
         ("run", _run, "run a program with those variables, starting a server for it if none runs"),
         ("egress", _egress, "show what a sandbox was allowed and refused on the network"),
+        ("bench", _bench, "measure a server of its own against the bare VMM, as root"),
         ("doctor", _doctor, "check this host, and say how to fix what is missing"),
     ):
         parsers[name] = commands.add_parser(name, help=text, description=text)
@@ -48,6 +49,8 @@ def _parser() -> argparse.ArgumentParser:
     parsers["env"].add_argument("--json", action="store_true", help="as one JSON object")
     parsers["egress"].add_argument("sandbox_id", metavar="SANDBOX_ID")
     parsers["egress"].add_argument("--json", action="store_true", help="as a JSON list")
+    parsers["bench"].add_argument("--json", action="store_true", help="as one JSON object")
+    parsers["bench"].add_argument("--only", default="", metavar="KEY,...", help="only these rows")
     parsers["run"].add_argument("command", nargs="+", metavar="CMD", help="put -- before it")
     return parser
 
@@ -92,6 +95,15 @@ def _egress(settings: Settings, arguments: argparse.Namespace) -> int:
         verdict = "allow" if each["allowed"] else "DENY"
         line = f"{each['timestamp'][:19]}Z {verdict:5} {each['kind']:10} {target} {each['reason']}"
         print(line, ascii(each["detail"])[1:-1])
+    return 0
+
+
+def _bench(settings: Settings, arguments: argparse.Namespace) -> int:
+    if os.geteuid() != 0:
+        raise UsageError("the benchmark starts VMs, which needs root; run it with sudo")
+    from e2b_compat.bench.main import bench
+
+    bench(settings, arguments.only.replace(",", " ").split(), as_json=arguments.json)
     return 0
 
 

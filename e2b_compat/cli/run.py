@@ -21,7 +21,7 @@ ALREADY_SERVING = 3
 def run_command(settings: Settings, command: list[str]) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with _server(settings) as client:
-        _await_templates(client, settings.templates)
+        await_templates(client, settings.templates)
         environment = {name: value for name, value in os.environ.items() if name not in OVERRIDES}
         environment |= client.variables(settings.data_path)
         try:
@@ -36,7 +36,7 @@ def run_command(settings: Settings, command: list[str]) -> int:
     return status if status >= 0 else 128 - status
 
 
-def _await_templates(client: ClientFile, names: Sequence[str]) -> None:
+def await_templates(client: ClientFile, names: Sequence[str]) -> None:
     said = None
     while pending := [
         each
@@ -82,7 +82,7 @@ def _server(settings: Settings) -> Iterator[ClientFile]:
                 server = None
             elif server and server.returncode is not None:
                 raise UsageError("the server did not start")
-            server = server or _start(settings)
+            server = server or start_server(settings)
             time.sleep(0.05)
         yield client
     finally:
@@ -91,7 +91,7 @@ def _server(settings: Settings) -> Iterator[ClientFile]:
             server.wait()
 
 
-def _start(settings: Settings) -> subprocess.Popen[bytes]:
+def start_server(settings: Settings) -> subprocess.Popen[bytes]:
     values = msgspec.structs.asdict(settings)
     flags = [
         f"{flag(name)}={','.join(value) if isinstance(value, list) else value}"

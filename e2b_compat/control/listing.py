@@ -1,12 +1,13 @@
 """Routes that list sandboxes."""
 
 import datetime
+from collections.abc import Iterator
 from urllib.parse import unquote
 
 from starlette.responses import Response
 
 from e2b_compat.control.call import Call
-from e2b_compat.control.paging import Place, page
+from e2b_compat.control.paging import Place, cursor, take
 from e2b_compat.control.views import listed_view
 from e2b_compat.http.bodies import JsonResponse
 from e2b_compat.http.errors import ApiError
@@ -21,30 +22,28 @@ async def list_sandboxes(call: Call) -> Response:
     states = list_parameter(call.request, "state") or _STATES
     if not states <= _STATES:
         raise ApiError(400, "state must be running, paused or both")
-    records = [
-        each.record
-        for each in _matching(call)
-        if ("paused" if each.paused else "running") in states
-    ]
+    ascending = choice_parameter(call.request, "order", "desc", "asc") == "asc"
+    owned = call.services.engine.sandboxes.owned_by(
+        call.team, cursor(call.request), ascending=ascending
+    )
+    records = _matching(call, owned, states)
     if "startedAfter" in query:
         earliest = _parse_time(query["startedAfter"])
         # Rounded as clients were shown it, so that a sandbox's own start time includes it.
-        records = [record for record in records if round(record.started_at, 6) >= earliest]
+        records = (record for record in records if round(record.started_at, 6) >= earliest)
     if query.get("template"):
         reference = Reference.parse(query["template"])
         if reference.tag:
             raise ApiError(400, "the template filter takes an id or a name, without a tag")
         template = call.services.engine.catalog.find(call.team, reference)
-        records = [record for record in records if template and record.template_id == template.id]
-    ascending = choice_parameter(call.request, "order", "desc", "asc") == "asc"
-    return page(call.request, records, _place, listed_view, ascending=ascending)
+        records = (record for record in records if template and record.template_id == template.id)
+    chosen, headers = take(call.request, records, _place)
+    return JsonResponse(list(map(listed_view, chosen)), headers=headers)
 
 
 async def list_running(call: Call) -> Response:
-    records = [sandbox.record for sandbox in _matching(call) if not sandbox.paused]
-    return JsonResponse(
-        [listed_view(record) for record in sorted(records, key=_place, reverse=True)]
-    )
+    owned = call.services.engine.sandboxes.owned_by(call.team)
+    return JsonResponse(list(map(listed_view, _matching(call, owned, {"running"}))))
 
 
 def parse_metadata_filter(text: str) -> dict[str, str]:
@@ -55,10 +54,14 @@ def parse_metadata_filter(text: str) -> dict[str, str]:
     return {unquote(key): unquote(value) for key, value in pairs}
 
 
-def _matching(call: Call) -> list[Sandbox]:
+def _matching(call: Call, owned: Iterator[Sandbox], states: set[str]) -> Iterator[SandboxRecord]:
     wanted = parse_metadata_filter(call.request.query_params.get("metadata", "")).items()
-    owned = call.services.engine.sandboxes.owned_by(call.team)
-    return [sandbox for sandbox in owned if wanted <= sandbox.record.options.metadata.items()]
+    return (
+        each.record
+        for each in owned
+        if ("paused" if each.paused else "running") in states
+        and wanted <= each.record.options.metadata.items()
+    )
 
 
 def _place(record: SandboxRecord) -> Place:

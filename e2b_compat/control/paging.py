@@ -2,6 +2,7 @@
 
 import base64
 import heapq
+import itertools
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
@@ -34,17 +35,27 @@ def choose(
     request: Request, items: Iterable[_T], place: Callable[[_T], Place], *, ascending: bool = False
 ) -> tuple[list[_T], dict[str, str] | None]:
     """Return a page's items, and the header that leads to the next."""
-    limit = int_parameter(request, "limit", MAX_PAGE, 1, MAX_PAGE)
-    if token := request.query_params.get("nextToken"):
-        after = decode_cursor(token)
+    if after := cursor(request):
         items = (
             item for item in items if (place(item) > after if ascending else place(item) < after)
         )
-    chosen = (heapq.nsmallest if ascending else heapq.nlargest)(limit + 1, items, key=place)
-    headers = (
-        {"X-Next-Token": encode_cursor(place(chosen[limit - 1]))} if len(chosen) > limit else None
-    )
-    return chosen[:limit], headers
+    ordered = (heapq.nsmallest if ascending else heapq.nlargest)(MAX_PAGE + 1, items, key=place)
+    return take(request, ordered, place)
+
+
+def take(
+    request: Request, ordered: Iterable[_T], place: Callable[[_T], Place]
+) -> tuple[list[_T], dict[str, str] | None]:
+    """Like `choose`, for items that are in order and come after the cursor."""
+    limit = int_parameter(request, "limit", MAX_PAGE, 1, MAX_PAGE)
+    chosen = list(itertools.islice(ordered, limit + 1))
+    more = len(chosen) > limit
+    return chosen[:limit], {"X-Next-Token": encode_cursor(place(chosen[-2]))} if more else None
+
+
+def cursor(request: Request) -> Place | None:
+    token = request.query_params.get("nextToken")
+    return decode_cursor(token) if token else None
 
 
 def encode_cursor(place: Place) -> str:

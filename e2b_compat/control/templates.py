@@ -17,8 +17,14 @@ class UpdateTemplate(msgspec.Struct):
 
 
 async def readiness(call: Call) -> Response:
-    states = call.services.engine.built_ins.readiness()
-    return JsonResponse([{"name": name, **each._asdict()} for name, each in states.items()])
+    built_ins = call.services.engine.built_ins
+    states = built_ins.readiness().items()
+    return JsonResponse(
+        [
+            {"name": name, **each._asdict(), "pooled": built_ins.pooled(name)}
+            for name, each in states
+        ]
+    )
 
 
 async def list_built_in(call: Call) -> Response:

@@ -7,7 +7,7 @@ import resource
 import socket
 import ssl
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import uvicorn
@@ -16,6 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.server import ServerState
 
+from e2b_compat.http.batching import BatchedWrites
 from e2b_compat.http.errors import Abort, ApiError
 
 MAX_HEAD_BYTES = 64 * 1024
@@ -40,6 +41,7 @@ class HttpConnection(H11Protocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self._writes = BatchedWrites(transport)
         self._expect_head()
         if len(self.connections) > resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 8:
             others = (each for each in self.connections if isinstance(each, HttpConnection))
@@ -62,6 +64,7 @@ class HttpConnection(H11Protocol):
         self.transport.abort()
 
     def send_400_response(self, msg: str) -> None:
+        self._writes.flush()
         if not (self.busy and self.cycle.response_started):
             message = f"malformed HTTP request, or its head is over {MAX_HEAD_BYTES} bytes"
             body = msgspec.json.encode({"code": 400, "message": message})
@@ -74,6 +77,7 @@ class HttpConnection(H11Protocol):
 
     def take_over(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
         """Leave HTTP behind, for an upgrade. The caller sends the 101 and closes the connection."""
+        self._writes.flush()
         self.cycle.disconnected = True
         self.connections.discard(self)
         reader = asyncio.StreamReader()
@@ -92,8 +96,10 @@ class HttpConnection(H11Protocol):
         cycle, self._handler, scope["connection"] = self.cycle, asyncio.current_task(), self
         if cycle.disconnected:
             return
+        cycle.transport = cast(asyncio.Transport, self._writes)
         try:
             await self._app(scope, receive, send)
+            self._writes.flush()
             return
         except (asyncio.CancelledError, ClientDisconnect, Abort):
             pass
@@ -106,7 +112,7 @@ class HttpConnection(H11Protocol):
         if not cycle.response_complete:
             # Closed mid-body, so that the client cannot take what it has for the whole.
             cycle.disconnected = True
-            self.transport.close()
+            self._writes.close()
 
     def _expect_head(self) -> None:
         if self._head_timer is None:

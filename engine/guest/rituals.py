@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from engine.egress import guest_trust
 from engine.errors import EngineError, GuestUnavailable, HostError
@@ -24,9 +24,7 @@ def identity(
     return wire.Identity(sandbox_id, variables, environment.user, environment.workdir)
 
 
-async def introduce(
-    guest: Guest, identity: wire.Identity, timeout_s: float, gone: Callable[[], bool]
-) -> None:
+async def introduce(guest: Guest, identity: wire.Identity, timeout_s: float) -> None:
     """Wait for envd, and give it the time, fresh entropy and its identity."""
     async with within(timeout_s):
         while True:
@@ -35,7 +33,7 @@ async def introduce(
                 await guest.call(wire.Init(identity, time.time_ns(), os.urandom(64)), wire.Greeting)
                 break
             except GuestUnavailable:
-                if gone():
+                if guest.ended:
                     raise HostError("the VM ended while it was starting") from None
                 await asyncio.sleep(_RETRY_S)
         if time.monotonic() - sent > _CLOCK_TOLERANCE_S:  # The time was old when it arrived.

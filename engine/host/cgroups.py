@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from engine.errors import HostError
+from engine.host.syscalls import write_setting
 
 _CONTROLLERS = ("cpu", "memory", "pids")
 _PERIOD_US = 100_000
@@ -71,9 +72,14 @@ class Cgroup:
             self._set("cpu.cfs_quota_us", cpus * _PERIOD_US)
             self._set("memory.limit_in_bytes", memory_mib * 2**20)
 
+    def set_yielding(self, yielding: bool) -> None:
+        """Whether it gets a twentieth of its siblings' share of a busy CPU."""
+        name, usual = ("cpu.weight", 100) if self._unified else ("cpu.shares", 1024)
+        self._set(name, usual // 20 if yielding else usual)
+
     def add(self, pid: int) -> None:
         for path in self._directories:
-            (path / "cgroup.procs").write_text(str(pid))
+            write_setting(f"{path}/cgroup.procs", pid)
 
     def pids(self) -> set[int]:
         found: set[int] = set()
@@ -98,7 +104,7 @@ class Cgroup:
     def destroy(self) -> None:
         """Kill whatever is inside and remove the group. Safe to repeat."""
         deadline = time.monotonic() + _KILL_WAIT_S
-        while True:
+        while not self.remove_if_empty():
             for pid in self.pids():
                 with contextlib.suppress(ProcessLookupError):
                     pidfd = self.open_pidfd(pid)
@@ -106,8 +112,6 @@ class Cgroup:
                         signal.pidfd_send_signal(pidfd, signal.SIGKILL)
                     finally:
                         os.close(pidfd)
-            if self.remove_if_empty():
-                return
             if time.monotonic() > deadline:
                 raise HostError(f"processes {sorted(self.pids())} outlived SIGKILL")
             time.sleep(0.005)
@@ -128,4 +132,4 @@ class Cgroup:
             path.mkdir(exist_ok=True)
 
     def _set(self, name: str, value: object, controller: str | None = None) -> None:
-        (self._paths[controller or name.partition(".")[0]] / name).write_text(str(value))
+        write_setting(f"{self._paths[controller or name.partition('.')[0]]}/{name}", value)

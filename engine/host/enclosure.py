@@ -18,6 +18,7 @@ from engine.host.network import NetworkNamespace
 
 # Waits until it is in its cgroup. If the server dies first it exits, so no VMM is ever untracked.
 _GATE = ("/bin/sh", "-c", 'read -r _ && exec "$@" </dev/null', "sh")
+_EXIT_WAIT_S = 5
 
 
 class Enclosure:
@@ -113,10 +114,16 @@ class Enclosure:
         self._pidfd = self._console = self._network = None
 
     async def destroy(self) -> None:
+        def remove() -> None:
+            remove_remains(self.directory, self.cgroup)
+            if self._child:
+                self._child.wait()
+
+        self.kill()
+        if self._pidfd is not None:  # Spares the removal from polling.
+            await asyncio.wait([self.exited], timeout=_EXIT_WAIT_S)
         self.release()
-        await asyncio.to_thread(remove_remains, self.directory, self.cgroup)
-        if self._child:
-            await asyncio.to_thread(self._child.wait)
+        await asyncio.to_thread(remove)
 
     def _spawn(self, argv: Sequence[str], pass_fds: Sequence[int]) -> subprocess.Popen[bytes]:
         # Also open for reading, so that writes neither block nor fail while no server listens.

@@ -7,7 +7,7 @@ import threading
 from engine.egress.floor import RESERVED
 from engine.egress.messages import Site
 from engine.errors import HostError
-from engine.host import tools
+from engine.host import netfilter, tools
 from envd.wire import GUEST_ADDRESS, HOST_ADDRESS
 
 CATCH_ALL_PORT = 1
@@ -33,6 +33,7 @@ table inet sandbox {{
     }}
 }}
 """
+_recorded: list[bytes] = []
 _log = logging.getLogger(__name__)
 
 
@@ -41,12 +42,23 @@ def load(rules: str) -> None:
     tools.run(["nft", "-f", "-"], stdin=rules.encode())
 
 
+def load_namespace_rules() -> None:
+    """`nft` compiles them once. Every later namespace gets the kernel's own account of them."""
+    if _recorded:
+        with contextlib.suppress(OSError):  # A kernel may not take back all that it reports.
+            netfilter.replay(_recorded)
+            return
+    load(NAMESPACE_RULES)
+    _recorded[:] = netfilter.record()
+
+
 class OutputFilter:
     """Holds the gateway's uid to the floor, in case its own checks fail. Everything here blocks."""
 
     def __init__(self, name: str, uid: int) -> None:
         self._table, self._uid = f"inet {name}", uid
         self._installed: tuple[Site, bytes] | None = None
+        self._generation = b""
         self._lock = threading.Lock()
         self._removed = False
 
@@ -55,7 +67,9 @@ class OutputFilter:
             if self._removed:
                 return
             if self._installed and self._installed[0] == site:
-                if self._listing() == self._installed[1]:
+                generation = netfilter.generation()
+                if generation == self._generation or self._listing() == self._installed[1]:
+                    self._generation = generation
                     return
                 _log.warning("The egress filter was removed or changed, and is installed again")
             load(self._removal() + self._rules(site))

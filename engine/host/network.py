@@ -11,7 +11,6 @@ import os
 import socket
 import struct
 from collections.abc import Iterator
-from pathlib import Path
 
 from engine.host import firewall, syscalls
 from envd.wire import GUEST_ADDRESS, HOST_ADDRESS
@@ -49,9 +48,9 @@ class NetworkNamespace:
             syscalls.unshare_network()
             for name, value in _SYSCTLS.items():
                 with contextlib.suppress(FileNotFoundError):  # A host without IPv6.
-                    Path("/proc/sys/net", name).write_text(value)
+                    syscalls.write_setting(f"/proc/sys/net/{name}", value)
             _add_tap(tap_owner)
-            firewall.load(firewall.NAMESPACE_RULES)
+            firewall.load_namespace_rules()
             _claim_every_address()
             return cls(os.open(_THIS_THREAD, os.O_RDONLY))
 
@@ -95,6 +94,14 @@ class NetworkNamespace:
             os.close(fd)
 
 
+def isolate(address: str) -> None:
+    """Move this thread, and what it starts, to a namespace with only loopback and `address`."""
+    syscalls.unshare_network()
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as control:
+        fcntl.ioctl(control, _SIOCSIFFLAGS, _request(struct.pack("H", _UP), "lo"))
+        fcntl.ioctl(control, _SIOCSIFADDR, _request(_ipv4(address), "lo:1"))
+
+
 @contextlib.contextmanager
 def _returning_home() -> Iterator[None]:
     home = os.open(_THIS_THREAD, os.O_RDONLY)
@@ -105,8 +112,12 @@ def _returning_home() -> Iterator[None]:
         os.close(home)
 
 
-def _request(value: bytes) -> bytes:
-    return struct.pack("16s24s", TAP.encode(), value)
+def _request(value: bytes, device: str = TAP) -> bytes:
+    return struct.pack("16s24s", device.encode(), value)
+
+
+def _ipv4(address: str) -> bytes:
+    return struct.pack("HH4s8x", socket.AF_INET, 0, socket.inet_aton(address))
 
 
 def _open_tap() -> io.FileIO:
@@ -118,9 +129,6 @@ def _open_tap() -> io.FileIO:
 
 
 def _add_tap(owner: int) -> None:
-    def ipv4(address: str) -> bytes:
-        return struct.pack("HH4s8x", socket.AF_INET, 0, socket.inet_aton(address))
-
     def ethernet(address: str) -> bytes:
         return struct.pack("H14s", 1, bytes.fromhex(address.replace(":", "")))
 
@@ -129,10 +137,10 @@ def _add_tap(owner: int) -> None:
         fcntl.ioctl(tun, _TUNSETPERSIST, 1)
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as control:
         fcntl.ioctl(control, _SIOCSIFHWADDR, _request(ethernet(_HOST_MAC)))
-        fcntl.ioctl(control, _SIOCSIFADDR, _request(ipv4(HOST_ADDRESS)))
-        fcntl.ioctl(control, _SIOCSIFNETMASK, _request(ipv4("255.255.255.252")))
+        fcntl.ioctl(control, _SIOCSIFADDR, _request(_ipv4(HOST_ADDRESS)))
+        fcntl.ioctl(control, _SIOCSIFNETMASK, _request(_ipv4("255.255.255.252")))
         fcntl.ioctl(control, _SIOCSIFFLAGS, _request(struct.pack("H", _UP)))
-        neighbour = ipv4(GUEST_ADDRESS) + ethernet(GUEST_MAC)
+        neighbour = _ipv4(GUEST_ADDRESS) + ethernet(GUEST_MAC)
         fcntl.ioctl(
             control, _SIOCSARP, neighbour + struct.pack("i16x16s", _PERMANENT, TAP.encode())
         )

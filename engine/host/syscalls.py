@@ -49,3 +49,12 @@ def set_network_namespace(fd: int) -> None:
 
 def punch_hole(fd: int, offset: int, length: int) -> None:
     _check(_libc.fallocate(fd, _PUNCH_HOLE_KEEP_SIZE, ctypes.c_long(offset), ctypes.c_long(length)))
+
+
+def write_setting(path: str, value: object) -> None:
+    """For /proc and /sys. A Python file object would cost several times the system calls."""
+    fd = os.open(path, os.O_WRONLY)
+    try:
+        os.write(fd, str(value).encode())
+    finally:
+        os.close(fd)

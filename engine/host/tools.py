@@ -1,5 +1,6 @@
 """Running the host's own programs."""
 
+import functools
 import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -21,6 +22,7 @@ PACKAGES = {
 }
 
 
+@functools.cache
 def locate(program: str, package: str | None = None) -> str:
     path = shutil.which(program) or shutil.which(program, path="/usr/sbin:/sbin")
     if path is None:

@@ -5,6 +5,7 @@ import collections
 import contextlib
 import hmac
 import logging
+import os
 import secrets
 import shutil
 from collections.abc import Collection, Iterator, Mapping
@@ -22,6 +23,7 @@ from engine.store.seals import Seal, SealedFile, check_file, seal_file
 
 _MANIFEST = "manifest.json"
 _FLOOR_MIB = 128  # Left for running guests' writes.
+_MAX_KNOWN = 32
 _log = logging.getLogger(__name__)
 
 
@@ -38,6 +40,7 @@ class CheckpointStore:
         self._root.mkdir(mode=0o700, exist_ok=True)
         self._pins: collections.Counter[str] = collections.Counter()
         self._reserved_mib = 0
+        self._known: dict[tuple[str, str], tuple[Checkpoint, object]] = {}
 
     def ids(self) -> set[str]:
         return {each.name for each in self._root.iterdir()}
@@ -107,12 +110,20 @@ class CheckpointStore:
 
     async def load(self, checkpoint_id: str, owner: str, *, disk_only: bool = False) -> Checkpoint:
         """Return a checkpoint whose files, or whose disk at least, are as they were sealed."""
+        known = self._known.get((checkpoint_id, owner))
+        if known and known[1] == _stamps(known[0]):
+            return known[0]
         try:
-            return await asyncio.to_thread(self._load, checkpoint_id, owner, disk_only)
+            checkpoint = await asyncio.to_thread(self._load, checkpoint_id, owner, disk_only)
         except ValueError as error:
             raise CheckpointUnusable(
                 f"checkpoint {checkpoint_id} cannot be used: {error}"
             ) from None
+        if not disk_only:
+            self._known[checkpoint_id, owner] = checkpoint, _stamps(checkpoint)
+            if len(self._known) > _MAX_KNOWN:
+                del self._known[next(iter(self._known))]
+        return checkpoint
 
     async def collect(self, referenced: Collection[str]) -> None:
         garbage = self.ids().difference(referenced, self._pins)
@@ -161,3 +172,15 @@ class CheckpointStore:
         if not hmac.compare_digest(envelope.signature.encode(), self._sign(body).encode()):
             raise ValueError("its manifest was altered, or signed with another store.key")
         return msgspec.json.decode(body, type=Manifest)
+
+
+def _stamps(checkpoint: Checkpoint) -> object:
+    """Differs once any of its files has changed."""
+    try:
+        found = [
+            os.stat(f"{checkpoint.directory}/{name}")
+            for name in (_MANIFEST, *checkpoint.manifest.files)
+        ]
+    except OSError:
+        return object()
+    return [(each.st_ino, each.st_size, each.st_mtime_ns) for each in found]

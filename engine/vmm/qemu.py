@@ -63,10 +63,12 @@ class Qemu:
         )
 
     async def restore(self, enclosure: Enclosure, checkpoint: Checkpoint) -> None:
-        # A clone and not a link, since QEMU opens the file for writing.
-        memory = checkpoint.file(MEMORY).path
-        await asyncio.to_thread(files.clone, memory, enclosure.jail / MEMORY, enclosure.uid)
-        state = await asyncio.to_thread(checkpoint.file(STATE).path.read_bytes)
+        def prepare() -> bytes:
+            # A clone and not a link, since QEMU opens the file for writing.
+            files.clone(checkpoint.file(MEMORY).path, enclosure.jail / MEMORY, enclosure.uid)
+            return checkpoint.file(STATE).path.read_bytes()
+
+        state = await asyncio.to_thread(prepare)
         ours, theirs = socket.socketpair()
         with ours:
             with theirs:
@@ -77,8 +79,12 @@ class Qemu:
                 await asyncio.get_running_loop().sock_sendall(ours, state)
         # A packet sent before the guest runs is lost, and TCP waits a second to send it again.
         async with _monitor(enclosure, "load the saved state") as monitor:
-            while not cast(dict[str, object], await monitor.execute("query-status"))["running"]:
-                await asyncio.sleep(0.002)
+            with monitor.listener("RESUME") as resumed:
+                while not cast(dict[str, object], await monitor.execute("query-status"))["running"]:
+                    with contextlib.suppress(TimeoutError):  # No event tells of its death.
+                        async with asyncio.timeout(0.1):
+                            await resumed.get()
+                            return
 
     async def freeze(self, enclosure: Enclosure) -> None:
         await _execute(enclosure, "stop")

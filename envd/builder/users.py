@@ -47,8 +47,9 @@ def _add(name: str, uid: int) -> None:
     if gid is None:
         gid = uid
         _append(_GROUP, f"{name}:x:{gid}:")
-    _append(_PASSWD, f"{name}:x:{uid}:{gid}::{home}:/bin/bash")
-    if os.path.exists("/etc/shadow"):
+    shadowed = os.path.exists("/etc/shadow")  # If not, an `x` would make sudo refuse the account.
+    _append(_PASSWD, f"{name}:{'x' if shadowed else '*'}:{uid}:{gid}::{home}:/bin/bash")
+    if shadowed:
         _append("/etc/shadow", f"{name}:*:::::::")
     if os.path.isdir("/etc/skel") and not os.path.exists(home):
         shutil.copytree("/etc/skel", home, symlinks=True)

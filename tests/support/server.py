@@ -44,7 +44,8 @@ class Server:
         self.port = free_port()
         self.domain = f"e2b.localhost:{self.port}"
         self.flags = ["--data-dir", str(self.data), "--cache-dir", str(assets.CACHE), "--vmm", vmm]
-        self.flags += ["--listen", f"localhost:{self.port}", "--templates", "base", *flags]
+        self.flags += ["--listen", f"localhost:{self.port}", "--templates", "base"]
+        self.flags += ["--pool-size", "0", *flags]  # So that each VM is a sandbox's.
         if vmm == "firecracker" and os.uname().machine == "x86_64":
             self.flags += ["--firecracker-dir", str(assets.firecracker_dir())]
         self.store = self.data / "store"

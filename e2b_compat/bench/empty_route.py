@@ -1,0 +1,32 @@
+"""Serves one empty Starlette route with the server's TLS and HTTP, on the socket that is stdin."""
+
+import asyncio
+import socket
+import sys
+from pathlib import Path
+
+import uvloop
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from e2b_compat import tls
+from e2b_compat.http.protocol import serving
+
+
+async def empty(_request: Request) -> Response:
+    return Response()
+
+
+async def main(certificate: Path) -> None:
+    app, context = (
+        Starlette(routes=[Route("/", empty)]),
+        tls.server_context(certificate, certificate),
+    )
+    async with serving(app, [socket.socket(fileno=0)], context):
+        await asyncio.Event().wait()
+
+
+if __name__ == "__main__":
+    uvloop.run(main(Path(sys.argv[1])))

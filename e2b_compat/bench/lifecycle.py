@@ -1,0 +1,94 @@
+"""Rows for making, pausing and listing sandboxes."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from e2b import Sandbox
+
+import engine
+from e2b_compat.bench.rig import PATIENCE_S, Rig, Timings, timed
+from e2b_compat.credentials import DEFAULT_TEAM
+
+CREATES, ROUNDS = 20, 3
+BURST, FORKS = 20, 10
+SETTLE_S = 0.3  # For the last VM's removal, which the kernel finishes in the background.
+
+
+def create_warm(rig: Rig) -> Timings:
+    rig.serve(pool_size=2)
+    return _creates(rig)
+
+
+def create_cold(rig: Rig) -> Timings:
+    rig.serve(pool_size=0)
+    return _creates(rig)
+
+
+def _creates(rig: Rig) -> Timings:
+    measured, baseline, first_results = [], [], []
+    for _ in range(CREATES):
+        time.sleep(SETTLE_S)
+        began = time.perf_counter()
+        with rig.create() as sandbox:
+            measured.append(time.perf_counter() - began)
+            sandbox.commands.run("true")
+            first_results.append(time.perf_counter() - began)
+        rig.await_pool()
+        time.sleep(SETTLE_S)
+        baseline.append(rig.bare_restores(1))
+    first_result_ms = sorted(first_results)[CREATES // 2] * 1000
+    return Timings(measured, baseline, {"with_first_command_ms": first_result_ms})
+
+
+def burst(rig: Rig) -> Timings:
+    rig.serve(pool_size=0)
+    timings = Timings([], [])
+    with ThreadPoolExecutor(BURST) as threads:
+        for _ in range(ROUNDS):
+            began = time.perf_counter()
+            sandboxes = list(threads.map(lambda _: rig.create(), range(BURST)))
+            timings.measured.append(time.perf_counter() - began)
+            for sandbox in sandboxes:
+                sandbox.kill()
+            timings.baseline.append(rig.bare_restores(BURST))
+    return timings
+
+
+def fork(rig: Rig) -> Timings:
+    rig.serve(pool_size=0)
+    timings = Timings([], [])
+    for _ in range(ROUNDS):
+        with rig.create() as parent:
+            began = time.perf_counter()
+            children = parent.fork(count=FORKS, timeout=3600, request_timeout=PATIENCE_S)
+            timings.measured.append(time.perf_counter() - began)
+            for child in children:
+                if isinstance(child, Exception):
+                    raise child
+                child.kill()
+        with rig.bare_vm() as vm:
+            saved, seconds = rig.runner.run(rig.bare.checkpoint(vm, rig.base))
+            timings.baseline.append(seconds + rig.bare_restores(FORKS, saved))
+    return timings
+
+
+def pause(rig: Rig) -> Timings:
+    rig.serve(pool_size=0)
+    timings = Timings([], [])
+    for _ in range(CREATES // 2):
+        for memory_mib, samples in ((2048, timings.measured), (512, timings.baseline)):
+            with rig.create(memory_mb=memory_mib) as sandbox:
+                time.sleep(SETTLE_S)
+                samples.append(timed(sandbox.pause))
+    return timings
+
+
+def listing(rig: Rig) -> Timings:
+    def pages(more: int) -> list[float]:
+        rig.stop()
+        rig.runner.run(engine.add_paused_records(rig.config.data_dir, DEFAULT_TEAM, more))
+        rig.serve(pool_size=0)
+        return [timed(lambda: Sandbox.list(limit=100).next_items()) for _ in range(100)]
+
+    baseline = pages(1000)
+    return Timings(pages(9000), baseline)

@@ -1,0 +1,144 @@
+"""Runs the rows, and reports them."""
+
+import importlib.util
+import json
+import logging
+import math
+import os
+import signal
+import statistics
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+import engine
+from e2b_compat.bench import commands, lifecycle, origin, overhead, transfers
+from e2b_compat.bench.rig import Rig, Timings
+from e2b_compat.built_ins import load_recipe
+from e2b_compat.cli.tables import print_table
+from e2b_compat.server import engine_config
+from e2b_compat.settings import Settings, UsageError
+
+_log = logging.getLogger(__name__)
+
+
+class Row(NamedTuple):
+    measure: Callable[[Rig], Timings]
+    target: float
+    needs_interpreter: bool = False
+
+
+ROWS = {
+    "create_cold": Row(lifecycle.create_cold, 1.25),
+    "command": Row(commands.command, 1.25),
+    "run_code": Row(commands.run_code, 1.5, needs_interpreter=True),
+    "upload": Row(transfers.upload, 1.4),
+    "download": Row(transfers.download, 1.4),
+    "pause": Row(lifecycle.pause, 1.5),
+    "fork": Row(lifecycle.fork, 1.0),
+    "burst": Row(lifecycle.burst, 1.0),
+    "egress": Row(transfers.egress, 1.25),
+    "egress_tls": Row(transfers.egress_tls, 1.5),
+    "scale": Row(commands.scale, 1.3),
+    "command_cpu": Row(overhead.command_cpu, 5),
+    "create_cpu": Row(overhead.create_cpu, 30),
+    "create_warm": Row(lifecycle.create_warm, 0.2),
+    "first_plot": Row(commands.first_plot, 2.5, needs_interpreter=True),
+    "list": Row(lifecycle.listing, 1.5),  # Last, since it leaves its records.
+}
+
+
+def bench(settings: Settings, only: list[str], *, as_json: bool) -> None:
+    if unknown := set(only) - ROWS.keys():
+        raise UsageError(f"there is no row {min(unknown)!r}; there are {', '.join(ROWS)}")
+    rows = {key: row for key, row in ROWS.items() if key in only or not only}
+    settings = _own_settings(settings, any(row.needs_interpreter for row in rows.values()))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for name in ("e2b", "httpx"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    try:
+        report = _run(settings, rows)
+    except engine.EngineError as error:
+        raise UsageError(str(error)) from None
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        _print(report)
+
+
+def _own_settings(settings: Settings, with_interpreter: bool) -> Settings:
+    """It shares only the cache of images with the operator's server."""
+    if with_interpreter and not importlib.util.find_spec("e2b_code_interpreter"):
+        raise UsageError("two rows need: pip install e2b-code-interpreter")
+    needed_mib = (commands.IDLE_SANDBOXES + 1) * 512
+    own = Settings(
+        data_dir=str(settings.data_path / f"bench-{os.getpid()}"),
+        cache_dir=str(engine_config(settings).cache_dir),
+        vmm=settings.vmm,
+        kernel=settings.kernel,
+        firecracker_dir=settings.firecracker_dir,
+        memory_overcommit=math.ceil(needed_mib / engine.hardware.memory_mib()),
+        egress_allow=[origin.ADDRESS],
+        egress_resolvers=[origin.ADDRESS],
+    )
+    return own if with_interpreter else replace(own, templates=["base"])
+
+
+def _run(settings: Settings, rows: dict[str, Row]) -> dict[str, Any]:
+    config = engine_config(settings)
+    backend = engine.choose_backend(config)  # These need the network, which the rig gives up.
+    for name in settings.templates:
+        engine.build_disk(config.cache_dir, load_recipe(name))
+    results = {}
+    with Rig(settings) as rig:
+        rig.open()
+        for key, row in rows.items():
+            _log.info("Measuring %s", key)
+            results[key] = _summary(row.measure(rig), row.target)
+    return {
+        "vmm": str(backend),
+        "emulated": backend.emulated,
+        "hardware": {
+            "cpu": engine.hardware.cpu_model(),
+            "cpus": os.cpu_count(),
+            "memory_mib": engine.hardware.memory_mib(),
+            "kernel": os.uname().release,
+        },
+        "memory_overcommit": settings.memory_overcommit,
+        "ratios": {key: result["ratio"] for key, result in results.items()},
+        "rows": results,
+    }
+
+
+def _summary(timings: Timings, target: float) -> dict[str, Any]:
+    ordered = sorted(timings.measured)
+    middle, baseline = statistics.median(ordered), statistics.median(timings.baseline)
+    return {
+        "p50_ms": round(middle * 1000, 3),
+        "p95_ms": round(ordered[math.ceil(len(ordered) * 0.95) - 1] * 1000, 3),
+        "baseline_ms": round(baseline * 1000, 3),
+        "ratio": round(middle / baseline, 3),
+        "target": target,
+        "samples": len(ordered),
+        "extra": {name: round(value, 2) for name, value in timings.extra.items()},
+    }
+
+
+def _print(report: dict[str, Any]) -> None:
+    hardware, rows = report["hardware"], report["rows"].items()
+    print(
+        f"{report['vmm']}, {'emulated' if report['emulated'] else 'on KVM'}; {hardware['cpus']} of "
+        f"{hardware['cpu']}; {hardware['memory_mib']} MiB, overcommit {report['memory_overcommit']}"
+    )
+    columns = ["p50_ms", "p95_ms", "baseline_ms", "ratio", "target"]
+    print_table(
+        [
+            {"row": key, **{name: row[name] for name in columns}}
+            | {"met": "yes" if row["ratio"] <= row["target"] else "NO"}
+            for key, row in rows
+        ]
+    )
+    for key, row in rows:
+        for name, value in row["extra"].items():
+            print(f"{key}: {name.replace('_', ' ')}: {value}")

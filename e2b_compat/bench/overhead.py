@@ -1,0 +1,69 @@
+"""Rows for the server's own CPU time, which emulation does not inflate."""
+
+import contextlib
+import http.client
+import socket
+import ssl
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+from e2b_compat.bench.rig import Rig, Timings, cpu_seconds
+
+ROUNDS = 5
+_REQUESTS, _COMMANDS, _CREATES = 200, 40, 4
+_GAP_S = 0.02
+
+
+def command_cpu(rig: Rig) -> Timings:
+    rig.serve(pool_size=0)
+    with rig.create() as sandbox:
+        return _beside_empty_route(rig, lambda: sandbox.commands.run("true"), _COMMANDS)
+
+
+def create_cpu(rig: Rig) -> Timings:
+    rig.serve(pool_size=0)
+    return _beside_empty_route(rig, lambda: rig.create().kill(), _CREATES)
+
+
+def _beside_empty_route(rig: Rig, work: Callable[[], object], count: int) -> Timings:
+    timings = Timings([], [], {})
+    with _empty_route(rig) as (pid, request):
+        work()
+        request()
+        for _ in range(ROUNDS):
+            timings.measured.append(_cpu_for_each(rig.pid, work, count))
+            timings.baseline.append(_cpu_for_each(pid, request, _REQUESTS))
+        # After a wait the processor's caches are cold, as they are when a guest answers.
+        paced_s = _cpu_for_each(pid, request, _REQUESTS, _GAP_S)
+        timings.extra["baseline_with_20_ms_gaps_ms"] = paced_s * 1000
+    return timings
+
+
+def _cpu_for_each(pid: int, work: Callable[[], object], count: int, gap_s: float = 0) -> float:
+    before = cpu_seconds(pid)
+    for _ in range(count):
+        work()
+        time.sleep(gap_s)
+    return (cpu_seconds(pid) - before) / count
+
+
+@contextlib.contextmanager
+def _empty_route(rig: Rig) -> Iterator[tuple[int, Callable[[], object]]]:
+    def request() -> None:
+        connection.request("GET", "/")
+        connection.getresponse().read()
+
+    context = ssl.create_default_context(cadata=rig.client.ca)
+    context.check_hostname = False
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        connection = http.client.HTTPSConnection(*listener.getsockname(), context=context)
+        certificate = rig.config.data_dir / "tls/server.pem"
+        program = [sys.executable, "-m", "e2b_compat.bench.empty_route", str(certificate)]
+        with subprocess.Popen(program, stdin=listener.fileno()) as server:
+            try:
+                yield server.pid, request
+            finally:
+                connection.close()
+                server.kill()

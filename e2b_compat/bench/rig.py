@@ -1,0 +1,121 @@
+"""The benchmark's own server, in a network namespace with no way out."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import uvloop
+from e2b import Sandbox
+from msgspec.structs import replace
+
+import e2b_compat
+import engine
+from e2b_compat.bench import origin
+from e2b_compat.cli.run import await_templates, start_server
+from e2b_compat.client_file import ClientFile
+from e2b_compat.server import engine_config
+from e2b_compat.settings import Settings, UsageError
+
+PATIENCE_S = 900
+
+
+class Timings(NamedTuple):
+    """In seconds. `extra` holds figures that are no part of the ratio."""
+
+    measured: list[float]
+    baseline: list[float]
+    extra: dict[str, float] = {}  # noqa: RUF012
+
+
+def timed(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def cpu_seconds(pid: int) -> float:
+    """Of all its threads, and none of its children."""
+    return time.clock_gettime(~pid << 3 | 2)
+
+
+class Rig(contextlib.ExitStack):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self.settings, self.config = settings, engine_config(settings)
+        self.runner = asyncio.Runner(loop_factory=uvloop.new_event_loop)
+        self._server: subprocess.Popen[bytes] | None = None
+        self._pool_size = 0
+
+    def open(self) -> None:
+        home = self.config.data_dir
+        home.mkdir(parents=True, exist_ok=True)
+        self.callback(_remove, home)
+        self.callback(self.stop)
+        self.enter_context(self.runner)
+        engine.isolate(origin.ADDRESS)
+        self.origin = origin.Origin(home)
+        self.enter_context(self.origin.on_the_internet())
+        os.environ["SSL_CERT_FILE"] = str(self.origin.ca_file)
+        self.serve(pool_size=0)
+        self.bare = engine.BareHost(self.config)
+        self.base = self.runner.run(self.bare.template("base"))
+
+    @property
+    def pid(self) -> int:
+        assert self._server
+        return self._server.pid
+
+    def serve(self, pool_size: int) -> None:
+        if self._server and pool_size == self._pool_size:
+            return
+        self.stop()
+        self._server = start_server(replace(self.settings, pool_size=pool_size))
+        self._pool_size = pool_size
+        while not ((client := ClientFile.read(self.config.data_dir)) and client.server_answers()):
+            if self._server.poll() is not None:
+                raise UsageError("the benchmark's server did not start")
+            time.sleep(0.1)
+        self.client = client
+        await_templates(client, self.settings.templates)
+        e2b_compat.configure(self.config.data_dir)
+        self.await_pool()
+
+    def stop(self) -> None:
+        if self._server:
+            self._server.terminate()
+            self._server.wait()
+        self._server = None
+
+    def await_pool(self) -> None:
+        while self._pool_size and any(
+            each["pooled"] < self._pool_size for each in self.client.get("/built-in-templates")
+        ):
+            time.sleep(0.25)
+
+    def create(self, **options: Any) -> Sandbox:
+        return Sandbox.create(timeout=3600, request_timeout=PATIENCE_S, **options)
+
+    @contextlib.contextmanager
+    def bare_vm(self, source: engine.Checkpoint | None = None) -> Iterator[engine.BareVm]:
+        stack = contextlib.AsyncExitStack()
+        vm = self.runner.run(stack.enter_async_context(self.bare.restored(source or self.base)))
+        try:
+            yield vm
+        finally:
+            self.runner.run(stack.aclose())
+
+    def bare_restores(self, count: int, source: engine.Checkpoint | None = None) -> float:
+        """Their total time, each staying while the next starts."""
+        with contextlib.ExitStack() as stack:
+            return sum(stack.enter_context(self.bare_vm(source)).restore_s for _ in range(count))
+
+
+def _remove(home: Path) -> None:
+    if not (home / "store").is_mount():  # It is only while VMs could not be ended.
+        shutil.rmtree(home)

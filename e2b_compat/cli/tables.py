@@ -1,0 +1,19 @@
+"""Tables for people."""
+
+from collections.abc import Mapping, Sequence
+
+
+def print_table(rows: Sequence[Mapping[str, object]]) -> None:
+    if not rows:
+        print("None")
+        return
+    lines = [[name.replace("_", " ").upper() for name in rows[0]]]
+    lines += [[_cell(value) for value in row.values()] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def _cell(value: object) -> str:
+    text = "-" if value is None else str(value)
+    return text if text.isprintable() else ascii(text)[1:-1]  # It may be a user's.

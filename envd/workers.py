@@ -1,0 +1,24 @@
+"""Threads that wait for more work when they are done, since starting one is slow."""
+
+import queue
+import threading
+from collections.abc import Callable
+
+_MAX_IDLE = 2
+_Job = Callable[[], None]
+_idle: list[queue.SimpleQueue[_Job]] = []
+
+
+def run(job: _Job) -> None:
+    try:
+        _idle.pop().put(job)
+    except IndexError:
+        threading.Thread(target=_work, args=([job],), daemon=True).start()
+
+
+def _work(first: list[_Job]) -> None:
+    inbox = queue.SimpleQueue[_Job]()
+    first.pop()()  # In a list, so that the thread keeps no hold on it.
+    while len(_idle) < _MAX_IDLE:
+        _idle.append(inbox)
+        inbox.get()()
