@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import http.client
+import json
 import os
 import re
 import socket
@@ -20,6 +21,7 @@ NAME = "client.json"
 OVERRIDES = ("E2B_API_URL", "E2B_SANDBOX_URL", "E2B_DEBUG")
 _TRUST_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS")
 _SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
+_REPLY_TIMEOUT_S = 600
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----")
 
 
@@ -31,6 +33,7 @@ class ClientFile(msgspec.Struct, frozen=True):
     host: str
     port: int
     ca: str | None
+    operator_key: str = ""
 
     @classmethod
     def read(cls, data_dir: Path) -> "ClientFile | None":
@@ -70,19 +73,31 @@ class ClientFile(msgspec.Struct, frozen=True):
             return False
         return True
 
-    def get(self, path: str) -> Any:
+    def key_for(self, team: str) -> str:
+        """Lets the operator act as any team."""
+        return self.operator_key + team.encode(errors="replace").hex()
+
+    def get(self, path: str, key: str = "") -> Any:
+        return self.call("GET", path, key)[0]
+
+    def call(self, method: str, path: str, key: str = "", body: object = None) -> tuple[Any, str]:
+        """Return the reply, and the token of its next page. Without `key`, as the default team."""
         connection = http.client.HTTPConnection(f"api.{self.domain}")
         try:
             connection.sock = self.connect()
         except OSError:
-            raise UsageError(f"no server answers at {self.domain}") from None
+            raise UsageError(
+                f"no server answers at {self.domain}; run: sudo e2b-compat serve"
+            ) from None
         with contextlib.closing(connection):
-            connection.request("GET", path, headers={"X-API-Key": self.api_key})
+            connection.sock.settimeout(_REPLY_TIMEOUT_S)
+            content = None if body is None else json.dumps(body)
+            connection.request(method, path, content, {"X-API-Key": key or self.api_key})
             response = connection.getresponse()
-            body = msgspec.json.decode(response.read())
-        if response.status != 200:
-            raise UsageError(body["message"])
-        return body
+            reply = msgspec.json.decode(response.read() or b"null")
+        if response.status >= 300:
+            raise UsageError(reply["message"])
+        return reply, response.getheader("X-Next-Token", "")
 
     def variables(
         self, data_dir: Path, environment: Mapping[str, str] = os.environ

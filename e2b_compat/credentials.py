@@ -1,13 +1,15 @@
 """API keys, which are stored only as hashes, and sandbox tokens, which are not stored at all."""
 
+import contextlib
 import hashlib
 import hmac
 import secrets
 import time
 
-from engine import Database
+from engine import Database, NotFound
 
 DEFAULT_TEAM = "default"
+_ID_CHARS = 12
 
 
 def same(presented: str, expected: str) -> bool:
@@ -18,19 +20,40 @@ class Credentials:
     def __init__(self, database: Database, token_key: bytes) -> None:
         self._database, self._token_key = database, token_key
         self._teams: dict[str, str] = {}
+        self.operator_key = "e2b_" + self._token("operator", "")
+        self.metrics_key = self._token("metrics", "")
 
     async def load(self) -> None:
         self._teams = dict(await self._database.read("SELECT hash, owner FROM api_keys"))
 
     def team_of(self, api_key: str) -> str | None:
+        """The operator acts for a team by adding its name, in hexadecimal, to their own key."""
+        length = len(self.operator_key)
+        if len(api_key) > length and same(api_key[:length], self.operator_key):
+            with contextlib.suppress(ValueError):
+                return bytes.fromhex(api_key[length:]).decode()
         return self._teams.get(_hash(api_key))
 
-    async def new_api_key(self, team: str) -> str:
+    async def new_api_key(self, team: str, label: str) -> str:
         key = "e2b_" + secrets.token_hex(20)  # Some SDKs check for this shape.
-        row = (_hash(key), team, time.time())
-        await self._database.write(("INSERT INTO api_keys VALUES (?, ?, ?)", row))
+        row = (_hash(key), team, time.time(), label)
+        await self._database.write(("INSERT INTO api_keys VALUES (?, ?, ?, ?)", row))
         self._teams[_hash(key)] = team
         return key
+
+    async def describe_keys(self) -> list[tuple[str, str, str, float]]:
+        """Each one's id, team, label and time of making."""
+        return await self._database.read(
+            "SELECT substr(hash, 1, ?), owner, label, created_at FROM api_keys ORDER BY created_at",
+            _ID_CHARS,
+        )
+
+    async def revoke(self, short: str) -> None:
+        hashed = next((each for each in self._teams if each[:_ID_CHARS] == short), None)
+        if hashed is None:
+            raise NotFound("no key has that id; `e2b-compat keys list` shows them")
+        await self._database.write(("DELETE FROM api_keys WHERE hash = ?", (hashed,)))
+        self._teams.pop(hashed, None)
 
     def access_token(self, sandbox_id: str) -> str:
         return self._token("access", sandbox_id)
@@ -43,6 +66,10 @@ class Credentials:
 
     def _token(self, purpose: str, subject: str) -> str:
         return hmac.digest(self._token_key, f"{purpose}:{subject}".encode(), "sha256").hex()
+
+
+def key_id(api_key: str) -> str:
+    return _hash(api_key)[:_ID_CHARS]
 
 
 def _hash(api_key: str) -> str:

@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse
 from starlette.types import Receive, Scope, Send
 
-from e2b_compat.control.app import control_plane
+from e2b_compat.control.app import ControlPlane
 from e2b_compat.envd_api.app import serve_envd
 from e2b_compat.http.errors import ApiError, as_api_error, sandbox_not_found
 from e2b_compat.proxy.forward import serve_port
@@ -21,7 +21,7 @@ _TARGET = re.compile(r"([0-9]{1,5}) ([a-z0-9]{1,64})(?:-[a-z0-9]+)?")
 class Router:
     def __init__(self, services: Services) -> None:
         self._services = services
-        self._control = control_plane(services)
+        self._control = ControlPlane(services)
         # Each takes two descriptors, and the control plane must always have some.
         self._free_slots = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import functools
 import gc
 import logging
 import resource
@@ -17,14 +18,17 @@ import msgspec
 import uvloop
 
 import engine
-from e2b_compat import client_file, tls
+from e2b_compat import client_file, logs, tls
 from e2b_compat.built_ins import load_recipe
 from e2b_compat.client_file import ClientFile
 from e2b_compat.credentials import DEFAULT_TEAM, Credentials
+from e2b_compat.gaps import Gaps
 from e2b_compat.http.protocol import serving
+from e2b_compat.metrics import Metrics
 from e2b_compat.router import Router
 from e2b_compat.services import MIGRATIONS, Services
 from e2b_compat.settings import BUILT_IN_TEMPLATES, Settings, UsageError
+from e2b_compat.teams import Teams
 
 _log = logging.getLogger(__name__)
 
@@ -68,6 +72,8 @@ def sandbox_variables(record: engine.SandboxRecord) -> dict[str, str]:
 
 def serve(settings: Settings) -> None:
     """Return once SIGINT or SIGTERM has stopped the server."""
+    if settings.log_format == "json":
+        logs.use_json()
     config = engine_config(settings)
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
@@ -122,11 +128,15 @@ async def _run(
         credentials = Credentials(database, engine.read_or_make_key(config.data_dir / "token.key"))
         await credentials.load()
         opening = engine.open_engine(config, backend, recipes, sandbox_variables)
+        opened, gaps = await stack.enter_async_context(opening), Gaps()
+        teams, metrics = Teams(database, opened.quotas.limits), Metrics(opened, gaps)
+        publish = functools.partial(_publish, config.data_dir, client, credentials)
         services = Services(
-            await stack.enter_async_context(opening), credentials, database, client.domain
+            opened, credentials, database, client.domain, teams, gaps, metrics, publish
         )
         stack.push_async_callback(services.tasks.drain)
-        await _publish(config.data_dir, client, credentials)
+        await teams.load()
+        await publish()
         await stack.enter_async_context(serving(Router(services), sockets, context))
         gc.freeze()  # Or every full collection would walk all that was imported and loaded.
         _log.info('Ready at %s. For clients: eval "$(e2b-compat env)"', client.domain)
@@ -139,10 +149,10 @@ async def _publish(data_dir: Path, client: ClientFile, credentials: Credentials)
     if earlier and credentials.team_of(earlier.api_key):
         key = earlier.api_key
     else:
-        key = await credentials.new_api_key(DEFAULT_TEAM)
+        key = await credentials.new_api_key(DEFAULT_TEAM, "printed by env")
     # A start by root alone, as from systemd, leaves the file with the user who has it.
     owner = (path.stat().st_uid if earlier else 0) or client_file.invoking_uid()
-    client = msgspec.structs.replace(client, api_key=key)
+    client = msgspec.structs.replace(client, api_key=key, operator_key=credentials.operator_key)
     if client != earlier or owner != path.stat().st_uid:
         engine.write_durably(path, msgspec.json.encode(client), owner=owner)
 

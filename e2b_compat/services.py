@@ -1,8 +1,12 @@
 """What the request handlers work with."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from e2b_compat.credentials import Credentials
+from e2b_compat.gaps import Gaps
+from e2b_compat.metrics import Metrics
+from e2b_compat.teams import Teams
 from engine import Database, Engine, Tasks
 
 MIGRATIONS = (
@@ -14,6 +18,13 @@ MIGRATIONS = (
     );
     CREATE INDEX idempotent_creates_by_age ON idempotent_creates (created_at)
     """,
+    """
+    CREATE TABLE teams (
+        name TEXT PRIMARY KEY, max_sandboxes INTEGER, max_disk_mib INTEGER, created_at REAL NOT NULL
+    );
+    INSERT INTO teams VALUES ('default', NULL, NULL, strftime('%s'));
+    ALTER TABLE api_keys ADD COLUMN label TEXT NOT NULL DEFAULT ''
+    """,
 )
 
 
@@ -23,4 +34,8 @@ class Services:
     credentials: Credentials
     database: Database
     domain: str
+    teams: Teams
+    gaps: Gaps
+    metrics: Metrics
+    publish: Callable[[], Awaitable[None]]  # Brings the client file up to date.
     tasks: Tasks = field(default_factory=Tasks)

@@ -56,6 +56,7 @@ class Settings(msgspec.Struct, frozen=True):
         list[Literal["base", "code-interpreter-v1"]],
         Meta(description="built-in templates to build, and for `run` to wait for (default: all)"),
     ] = msgspec.field(default_factory=lambda: list(BUILT_IN_TEMPLATES))  # type: ignore[arg-type]
+    log_format: Annotated[Literal["text", "json"], Meta(description="text or json")] = "text"
     pool_size: Annotated[
         int, Meta(ge=0, le=1000, description="sandboxes kept ready for each template in use")
     ] = 2
@@ -113,10 +114,12 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: argparse.ArgumentParser, *only: str) -> None:
     group = parser.add_argument_group(f"settings (also {_PREFIX}<FLAG>, or a key in the TOML file)")
     group.add_argument("--config", help=f"the TOML file (default: {DEFAULT_CONFIG})")
     for field in msgspec.structs.fields(Settings):
+        if only and field.name not in only:
+            continue
         text = typing.get_args(_TYPES[field.name])[-1].description
         group.add_argument(
             flag(field.name),

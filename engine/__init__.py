@@ -34,6 +34,7 @@ from engine.hop_by_hop import Headers, end_to_end
 from engine.host import hardware
 from engine.host.network import isolate
 from engine.images.recipes import Recipe, build_disk
+from engine.quotas import Limits
 from engine.records import (
     Build,
     Ceiling,
@@ -99,6 +100,7 @@ __all__ = [
     "InvalidRequest",
     "JobRecord",
     "JobStatus",
+    "Limits",
     "LogEntry",
     "NotFound",
     "OnTimeout",

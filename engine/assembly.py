@@ -24,7 +24,10 @@ from engine.fleet import Fleet, explained, gateway_uid, host_name
 from engine.host.volume import Volume
 from engine.images.recipes import Recipe
 from engine.pool import Pool
+from engine.quotas import Quotas
 from engine.records import Egress, SandboxRecord
+from engine.roster import Roster
+from engine.sandbox import Sandbox
 from engine.sandboxes import Sandboxes
 from engine.store import files
 from engine.store.checkpoints import CheckpointStore
@@ -46,6 +49,7 @@ class Engine:
     catalog: Catalog
     built_ins: BuiltIns
     builds: Builds
+    quotas: Quotas
     vault: Vault
     _gateway: Gateway
 
@@ -95,11 +99,15 @@ async def open_engine(
         built_ins = BuiltIns(catalog, store, booter, pool, tasks, authorities, config.cache_dir)
         cache = BuildCache(tables.layers, store, volume.root / "uploads", config.build_cache_mib)
         bases = Bases(built_ins, catalog, booter, authorities, config.registry_mirror)
-        builds = Builds(tables.jobs, catalog, workshop, cache, bases, volume.root / "logs", tasks)
-        transitions = Transitions(
-            tables, store, fleet, pool, tasks, variables_of, plan_of, collector.request
+        roster = Roster(map(Sandbox, tables.sandboxes.rows.values()))
+        quotas = Quotas(tables, store, roster, cache)
+        builds = Builds(
+            tables.jobs, catalog, workshop, cache, bases, quotas, volume.root / "logs", tasks
         )
-        for loop in (fleet.watch(), UsageSampler(transitions.roster.by_id).run()):
+        transitions = Transitions(
+            tables, store, fleet, pool, roster, tasks, variables_of, plan_of, collector.request
+        )
+        for loop in (fleet.watch(), UsageSampler(roster.by_id).run()):
             stack.callback(asyncio.create_task(loop).cancel)
         stack.push_async_callback(tasks.drain)
         await restart.recover(transitions, fleet, tasks)
@@ -112,10 +120,11 @@ async def open_engine(
         stack.callback(asyncio.create_task(booter.catch_up(tables.templates.rows)).cancel)
         collector.request()
         yield Engine(
-            Sandboxes(tables, store, catalog, built_ins, booter, pool, transitions, tasks),
+            Sandboxes(tables, store, catalog, built_ins, booter, pool, quotas, transitions, tasks),
             catalog,
             built_ins,
             builds,
+            quotas,
             vault,
             gateway,
         )

@@ -25,6 +25,10 @@ class HostFull(EngineError):
     """No room for another VM, or for another connection to one."""
 
 
+class OverQuota(HostFull):
+    """The owner, and not the host, is at a limit."""
+
+
 class StoreFull(EngineError):
     pass
 

@@ -3,17 +3,20 @@
 import asyncio
 import contextlib
 import errno
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
 import msgspec
 
+from engine.errors import HostError
 from engine.failpoints import failpoint
 from engine.guest.client import Guest
 from engine.host.cgroups import Cgroup
 from engine.host.enclosure import Enclosure
 from engine.records import Shape
 from engine.store import files
+from engine.store.extents import read_extents, unshared_bytes
 from engine.store.manifest import DISK, INITRAMFS, KERNEL, MEMORY, RUNTIME, Checkpoint, Platform
 from engine.store.seals import Seal, SealedFile
 from engine.vmm.selection import DRIVERS
@@ -114,6 +117,21 @@ class Machine:
             with contextlib.suppress(OSError):  # The next save is then a full one.
                 await asyncio.to_thread(relink)
                 self._base_is_current = True
+
+    def written_bytes(self) -> int:
+        """How much of its disk differs from its last checkpoint's. Blocks."""
+        size = self.description.disk_bytes
+        with contextlib.suppress(OSError, HostError), contextlib.ExitStack() as stack:
+            fd = self.enclosure.open_output(DISK, range(size, size + 1))
+            stack.callback(os.close, fd)
+            own = read_extents(fd) or []
+            shared = None
+            if self.parent:
+                shared = read_extents(
+                    stack.enter_context(self.parent.file(DISK).path.open()).fileno()
+                )
+            return unshared_bytes(own, shared or [])
+        return 0
 
     def _furnish(self, source: Checkpoint, parts: Mapping[str, SealedFile], cold: bool) -> None:
         directory, jail = self.enclosure.directory, self.enclosure.jail

@@ -56,9 +56,7 @@ async def suspend_all(transitions: Transitions) -> bool:
                         sandbox, memory=True, strict=False, state=State.SUSPENDED
                     )
             except EngineError as error:
-                _log.error(
-                    "Sandbox %s is left running, as it cannot be saved: %s", sandbox.id, error
-                )
+                sandbox.log(f"Sandbox is left running, as it cannot be saved: {error}", "error")
                 return False
             return True
 
@@ -77,8 +75,7 @@ async def _revive(transitions: Transitions, sandbox: Sandbox, machine: Machine |
         else:
             await transitions.resume(sandbox, sandbox.record, boot=False, timeout_s=None)
     except EngineError as error:
-        _log.error("Sandbox %s cannot run again, and stays paused: %s", sandbox.id, error)
-        sandbox.log(f"Sandbox could not run again after a restart: {error}", "error")
+        sandbox.log(f"Sandbox cannot run again after a restart, and stays paused: {error}", "error")
         await transitions.stay_paused(sandbox)
     finally:
         sandbox.lock.release()

@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import logging
 import time
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ _MAX_LOG_ENTRIES = 500
 _MAX_LOG_CHARS = 500
 MAX_SAMPLES = 720
 MAX_DECISIONS = 2000
+_LEVELS = {"info": logging.INFO, "warn": logging.WARNING, "error": logging.ERROR}
+_log = logging.getLogger(__name__)
 
 
 class LogEntry(NamedTuple):
@@ -63,4 +66,12 @@ class Sandbox:
         return float("inf") if self.due is None else self.due - time.monotonic()
 
     def log(self, message: str, level: str = "info") -> None:
+        """Tell its owner and the operator."""
+        self.note(message, level)
+        text = message if message.isprintable() else ascii(message)[1:-1]
+        fields = {"sandbox_id": self.id, "team": self.record.owner}
+        _log.log(_LEVELS[level], "%s: %s", self.id, text, extra={"fields": fields})
+
+    def note(self, message: str, level: str = "info") -> None:
+        """Tell its owner alone."""
         self.logs.append(LogEntry(time.time(), level, message[:_MAX_LOG_CHARS]))

@@ -23,6 +23,7 @@ from engine.errors import (
 from engine.failpoints import failpoint
 from engine.guest.client import Guest
 from engine.pool import Pool
+from engine.quotas import Quotas
 from engine.records import (
     Build,
     Egress,
@@ -62,12 +63,13 @@ class Sandboxes:
         built_ins: BuiltIns,
         booter: Booter,
         pool: Pool,
+        quotas: Quotas,
         transitions: Transitions,
         tasks: Tasks,
     ) -> None:
         self._tables, self._store, self._catalog = tables, store, catalog
         self._built_ins, self._booter, self._pool = built_ins, booter, pool
-        self._transitions, self._tasks = transitions, tasks
+        self._quotas, self._transitions, self._tasks = quotas, transitions, tasks
         self.spawns: dict[str, Spawns] = {}  # By template, since the server started.
 
     def find(self, sandbox_id: str) -> Sandbox | None:
@@ -96,6 +98,7 @@ class Sandboxes:
         memory_mib: int | None = None,
     ) -> Sandbox:
         async def work() -> list[Sandbox]:
+            await self._quotas.require_disk(owner)
             source = self._built_ins.resolve(owner, template)
             with self._catalog.using(source):
                 return [await self._create(owner, source, options, vcpus, memory_mib)]
@@ -119,6 +122,7 @@ class Sandboxes:
             return copy
 
         async def work() -> Sequence[Sandbox | EngineError]:
+            await self._quotas.require_disk(sandbox.record.owner)
             with contextlib.ExitStack() as stack:
                 async with (
                     self._running(sandbox),
@@ -135,6 +139,16 @@ class Sandboxes:
                 await self._transitions.remove(sandbox)
 
         await self._tasks.complete(work())
+
+    async def kill_if_paused(self, sandbox: Sandbox, before: float) -> bool:
+        async def work() -> bool:
+            async with sandbox.lock:
+                stale = sandbox.paused and (sandbox.record.paused_at or 0) <= before
+                if stale and not sandbox.gone:
+                    await self._transitions.remove(sandbox)
+                return stale
+
+        return await self._tasks.complete(work())
 
     async def set_timeout(
         self, sandbox: Sandbox, timeout_s: float, *, only_extend: bool = False
@@ -211,6 +225,7 @@ class Sandboxes:
         _, name, tag = self._catalog.check_name(owner, name) if name else (None, None, None)
 
         async def work() -> Tagged:
+            await self._quotas.require_disk(owner)
             async with (
                 self._running(sandbox),
                 self._transitions.checkpoint(sandbox, memory=memory) as saved,
@@ -323,7 +338,7 @@ class Sandboxes:
     async def _run_new(
         self, sandbox: Sandbox, source: Checkpoint, *, boot: bool, timeout_s: float
     ) -> None:
-        async with sandbox.lock:
+        async with sandbox.lock, self._quotas.one_more_running(sandbox.record.owner):
             await self._transitions.run(
                 sandbox, sandbox.record, source, boot=boot, timeout_s=timeout_s
             )
@@ -333,7 +348,8 @@ class Sandboxes:
     ) -> None:
         try:
             record = replace(record, started_at=time.time())
-            await self._transitions.resume(sandbox, record, boot=reboot, timeout_s=timeout_s)
+            async with self._quotas.one_more_running(record.owner):
+                await self._transitions.resume(sandbox, record, boot=reboot, timeout_s=timeout_s)
         except (GuestUnresponsive, GuestUnavailable) as error:
             if reboot or not record.unresponsive_at_pause:
                 raise

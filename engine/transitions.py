@@ -6,7 +6,6 @@ needs is made first, the record is committed, and what only the old one needed g
 
 import asyncio
 import contextlib
-import logging
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 
@@ -42,7 +41,6 @@ _SERVICES_TIMEOUT_S = 40
 _MAX_LOSSES = 1000
 _RETRY_EXPIRY_S = 10
 _LONGEST_TIMER_S = 3600
-_log = logging.getLogger(__name__)
 
 
 class Transitions:
@@ -52,6 +50,7 @@ class Transitions:
         store: CheckpointStore,
         fleet: Fleet,
         pool: Pool,
+        roster: Roster,
         tasks: Tasks,
         variables_of: VariablesOf,
         plan_of: Callable[[SandboxRecord], Plan],
@@ -61,7 +60,7 @@ class Transitions:
         self._variables_of, self._collect_garbage = variables_of, collect_garbage
         self._plan_of, self._pool = plan_of, pool
         self._expiring = asyncio.Semaphore(8)
-        self.roster = Roster(map(Sandbox, tables.sandboxes.rows.values()))
+        self.roster = roster
 
     def identity(self, record: SandboxRecord) -> wire.Identity:
         return rituals.identity(record.environment, record.id, self._variables_of(record))
@@ -131,7 +130,8 @@ class Transitions:
             async with within(_SERVICES_TIMEOUT_S):
                 await services.start(machine.guest, sandbox.record.environment, Transcript())
         except EngineError as error:
-            sandbox.log(f"The template's services did not start: {error}", "warn")
+            # Not for the operator, since it quotes the user's command.
+            sandbox.note(f"The template's services did not start: {error}", "warn")
 
     def attach(self, sandbox: Sandbox, machine: Machine) -> None:
         def on_exit(_: object) -> None:
@@ -205,6 +205,7 @@ class Transitions:
             await self._tables.sandboxes.delete(sandbox.id)
         sandbox.gone, sandbox.serving, sandbox.machine = True, False, None
         self.roster.remove(sandbox)
+        sandbox.log("Sandbox ended")
         self.schedule(sandbox, float("inf"))
         await failpoint("kill.committed")
         if machine:
@@ -215,7 +216,7 @@ class Transitions:
             self._collect_garbage()
 
     async def lose(self, sandbox: Sandbox, reason: str) -> None:
-        _log.warning("Sandbox %s is lost: %s", sandbox.id, reason)
+        sandbox.log(f"Sandbox is lost: {reason}", "warn")
         losses = self._tables.losses
         with contextlib.suppress(EngineError):  # Only an explanation; the removal matters more.
             await losses.put(Loss(sandbox.id, sandbox.record.owner, reason))
@@ -280,18 +281,13 @@ class Transitions:
             try:
                 await self.expire(sandbox)
             except EngineError as error:
-                _log.error("Sandbox %s is past its deadline, but: %s", sandbox.id, error)
                 sandbox.log(f"The timeout could not take effect: {error}", "error")
                 self._arm(sandbox, _RETRY_EXPIRY_S)
 
     async def _bury(self, sandbox: Sandbox, machine: Machine) -> None:
         async with sandbox.lock:
             if sandbox.machine is machine:
-                _log.info(
-                    "The console of %s ends with: %r",
-                    sandbox.id,
-                    machine.enclosure.console_tail()[-500:],
-                )
+                sandbox.log(f"The console ends with: {machine.enclosure.console_tail()[-450:]}")
                 await self.lose(
                     sandbox, "its VM ended: the guest rebooted or crashed, or the VMM was killed"
                 )

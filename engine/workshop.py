@@ -27,7 +27,7 @@ class Workshop:
         collect_garbage: Callable[[], None],
     ) -> None:
         self.fleet, self.store, self.authorities = fleet, store, authorities
-        self._collect_garbage = collect_garbage
+        self.collect_garbage = collect_garbage
         self._benches: set[Bench] = set()
         self._closed = False
 
@@ -43,7 +43,7 @@ class Workshop:
         finally:
             await bench.stop()
             self._benches.discard(bench)
-            self._collect_garbage()
+            self.collect_garbage()
 
     def close(self) -> None:
         self._closed = True

@@ -1,6 +1,7 @@
 """One blocking connection from the host."""
 
 import contextlib
+import os
 import select
 import socket
 
@@ -18,6 +19,22 @@ class Connection:
     def send(self, frame: wire.Message | bytes) -> None:
         try:
             self.socket.sendall(framing.encode(frame))
+        except OSError as error:
+            raise Hangup from error
+
+    def send_part(self, fd: int, offset: int, length: int) -> None:
+        """Send part of a file as one frame, with no copy. If the file has shrunk, hang up."""
+        end = offset + length
+        try:
+            self.socket.sendall(framing.HEADER.pack(framing.DATA, length), socket.MSG_MORE)
+            while offset < end:
+                try:
+                    sent = os.sendfile(self.socket.fileno(), fd, offset, end - offset)
+                except OSError:  # Not every filesystem can.
+                    sent = self.socket.send(os.pread(fd, end - offset, offset))
+                if not sent:
+                    raise Hangup
+                offset += sent
         except OSError as error:
             raise Hangup from error
 

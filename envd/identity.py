@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import os
 import struct
 import time
@@ -14,6 +15,7 @@ from envd.libc import checked, libc
 # On a tmpfs, so that a restarted envd still knows its sandbox and a cold boot does not.
 # Services that are older than their sandbox read their variables from it.
 _SAVED = "/run/envd/identity"
+_MACHINE_ID = "/run/envd/machine-id"  # Mounted on /etc/machine-id.
 _BOOT_ID = "/run/envd/boot_id"
 _KERNEL_BOOT_ID = "/proc/sys/kernel/random/boot_id"
 _RNDADDENTROPY, _RNDRESEEDCRNG = 0x40085203, 0x5207
@@ -40,10 +42,10 @@ def assume(request: wire.Init) -> None:
     # A full or rearranged filesystem must not keep a sandbox from resuming.
     with contextlib.suppress(OSError):
         _write(_SAVED, msgspec.json.encode(_current))
-    if previous.sandbox_id == _current.sandbox_id:
+    if previous.sandbox_id == _current.sandbox_id != "":
         return
     with contextlib.suppress(OSError):
-        _write("/etc/machine-id", os.urandom(16).hex().encode() + b"\n")
+        _write(_MACHINE_ID, os.urandom(16).hex().encode() + b"\n")
     # The kernel draws its boot id at the first read, so only a sandbox's copies inherit one.
     if previous.sandbox_id:
         with contextlib.suppress(OSError):
@@ -55,11 +57,9 @@ def set_clock(time_ns: int) -> None:
 
 
 def _reseed(entropy: bytes) -> None:
-    with open("/dev/urandom", "wb", buffering=0) as pool:
-        fcntl.ioctl(
-            pool, _RNDADDENTROPY, struct.pack("ii", len(entropy) * 8, len(entropy)) + entropy
-        )
-        fcntl.ioctl(pool, _RNDRESEEDCRNG)
+    pool = _opened("/dev/urandom")
+    fcntl.ioctl(pool, _RNDADDENTROPY, struct.pack("ii", len(entropy) * 8, len(entropy)) + entropy)
+    fcntl.ioctl(pool, _RNDRESEEDCRNG)
 
 
 def _replace_boot_id() -> None:
@@ -70,5 +70,12 @@ def _replace_boot_id() -> None:
 
 
 def _write(path: str, content: bytes) -> None:
-    with open(path, "wb", buffering=0) as file:
-        file.write(content)
+    fd = _opened(path)
+    os.pwrite(fd, content, 0)
+    os.ftruncate(fd, len(content))
+
+
+@functools.cache
+def _opened(path: str) -> int:
+    """Kept open, so that a restored guest touches as little of its memory as it can."""
+    return os.open(path, os.O_WRONLY | os.O_CREAT, 0o644)

@@ -10,6 +10,8 @@ from envd.connection import Connection, Hangup
 from envd.errors import Refusal, as_failure
 from envd.framing import CHUNK
 
+_FILE_FRAME_BYTES = 2 * CHUNK
+
 
 def read_file(request: wire.ReadFile, connection: Connection) -> wire.Done:
     path = accounts.find(request.user).resolve(request.path)
@@ -32,12 +34,10 @@ def read_file(request: wire.ReadFile, connection: Connection) -> wire.Done:
             return wire.Done()
         start = min(size, request.start) if request.start >= 0 else max(0, size + request.start)
         end = size if request.length is None else min(size, start + request.length)
-        while start < end:
-            data = head[start:end] or os.pread(file.fileno(), min(CHUNK, end - start), start)
-            if not data:
-                raise Refusal("aborted", f"'{path}' shrank while it was read")
-            connection.send(data)
-            start += len(data)
+        if first := head[start:end]:
+            connection.send(first)
+        for offset in range(start + len(first), end, _FILE_FRAME_BYTES):
+            connection.send_part(file.fileno(), offset, min(_FILE_FRAME_BYTES, end - offset))
     return wire.Done()
 
 

@@ -7,6 +7,7 @@ mkdir -p /root /code /usr/local/bin /etc/profile.d /var/tmp /tmp /bin
 chmod 1777 /tmp /var/tmp
 grep -qs '^root:' /etc/passwd || echo 'root:*:0:0::/root:/bin/bash' >> /etc/passwd
 grep -qs '^root:' /etc/group || echo 'root:x:0:' >> /etc/group
+[ -f /etc/machine-id ] || : > /etc/machine-id
 rm -f /etc/hostname /etc/hosts /etc/resolv.conf
 echo e2b.local > /etc/hostname
 hostname e2b.local

@@ -29,6 +29,7 @@ GROUPS = {
     "test_firecracker_lane.py": "long",
     "egress": "egress",
     "templates": "templates",
+    "operation": "operation",
 }
 
 

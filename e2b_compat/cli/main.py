@@ -7,11 +7,13 @@ import logging
 import os
 import shlex
 import sys
-import urllib.parse
+from pathlib import Path
 
+from e2b_compat.cli import sandboxes, upkeep
+from e2b_compat.cli.parsing import add_command
 from e2b_compat.cli.run import ALREADY_SERVING, run_command
 from e2b_compat.client_file import ClientFile
-from e2b_compat.settings import Settings, UsageError, add_flags, load_settings
+from e2b_compat.settings import Settings, UsageError, load_settings
 
 
 def main() -> None:
@@ -21,6 +23,9 @@ def main() -> None:
     )
     try:
         sys.exit(arguments.action(load_settings(vars(arguments)), arguments))
+    except BrokenPipeError:  # As under `head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
     except (UsageError, OSError) as error:
         sys.exit(f"e2b-compat: {error}")
     except KeyboardInterrupt:
@@ -34,25 +39,26 @@ def _parser() -> argparse.ArgumentParser:
         "--version", action="version", version=importlib.metadata.version("e2b-compat")
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    parsers = {}
-    for name, action, text in (
-        ("serve", _serve, "run the server, as root"),
-        ("env", _env, "print the variables that a client needs"),
-        ("run", _run, "run a program with those variables, starting a server for it if none runs"),
-        ("egress", _egress, "show what a sandbox was allowed and refused on the network"),
-        ("bench", _bench, "measure a server of its own against the bare VMM, as root"),
-        ("doctor", _doctor, "check this host, and say how to fix what is missing"),
-    ):
-        parsers[name] = commands.add_parser(name, help=text, description=text)
-        parsers[name].set_defaults(action=action)
-        add_flags(parsers[name])
-    parsers["env"].add_argument("--json", action="store_true", help="as one JSON object")
-    parsers["egress"].add_argument("sandbox_id", metavar="SANDBOX_ID")
-    parsers["egress"].add_argument("--json", action="store_true", help="as a JSON list")
-    parsers["bench"].add_argument("--json", action="store_true", help="as one JSON object")
-    parsers["bench"].add_argument("--only", default="", metavar="KEY,...", help="only these rows")
-    parsers["run"].add_argument("command", nargs="+", metavar="CMD", help="put -- before it")
+    add_command(commands, "serve", _serve, "run the server, as root", settings=True, json=False)
+    add_command(commands, "env", _env, "print the variables that a client needs", settings=True)
+    text = "run a program with those variables, starting a server for it if none runs"
+    run = add_command(commands, "run", _run, text, settings=True, json=False)
+    run.add_argument("command", nargs="+", metavar="CMD", help="put -- before it")
+    text = "check this host, and say how to fix what is missing"
+    add_command(commands, "doctor", _doctor, text, settings=True, json=False)
+    check = add_command(commands, "check", _check, "try each feature on the server of E2B_DOMAIN")
+    check.add_argument("--compare", nargs=2, type=Path, metavar="FILE", help="two JSON reports")
+    text = "measure a server of its own against the bare VMM, as root"
+    bench = add_command(commands, "bench", _bench, text, settings=True)
+    for each in (check, bench):
+        each.add_argument("--only", type=_names, default=[], metavar="NAME,...", help="just these")
+    sandboxes.add_commands(commands)
+    upkeep.add_commands(commands)
     return parser
+
+
+def _names(text: str) -> list[str]:
+    return text.replace(",", " ").split()
 
 
 def _serve(settings: Settings, _arguments: argparse.Namespace) -> int:
@@ -82,20 +88,12 @@ def _run(settings: Settings, arguments: argparse.Namespace) -> int:
     return run_command(settings, arguments.command)
 
 
-def _egress(settings: Settings, arguments: argparse.Namespace) -> int:
-    path = f"/sandboxes/{urllib.parse.quote(arguments.sandbox_id, safe='')}/egress"
-    decisions = ClientFile.require(settings.data_path).get(path)
-    if arguments.json:
-        print(json.dumps(decisions))
-        return 0
-    for each in decisions:
-        target = (each["name"] or each["address"] or "-") + (
-            f":{each['port']}" if each["port"] else ""
-        )
-        verdict = "allow" if each["allowed"] else "DENY"
-        line = f"{each['timestamp'][:19]}Z {verdict:5} {each['kind']:10} {target} {each['reason']}"
-        print(line, ascii(each["detail"])[1:-1])
-    return 0
+def _check(_settings: Settings, arguments: argparse.Namespace) -> int:
+    from e2b_compat.check.report import check, compare
+
+    if arguments.compare:
+        return compare(*arguments.compare, as_json=arguments.json)
+    return check(arguments.only, as_json=arguments.json)
 
 
 def _bench(settings: Settings, arguments: argparse.Namespace) -> int:
@@ -103,7 +101,7 @@ def _bench(settings: Settings, arguments: argparse.Namespace) -> int:
         raise UsageError("the benchmark starts VMs, which needs root; run it with sudo")
     from e2b_compat.bench.main import bench
 
-    bench(settings, arguments.only.replace(",", " ").split(), as_json=arguments.json)
+    bench(settings, arguments.only, as_json=arguments.json)
     return 0
 
 

@@ -1,5 +1,6 @@
 """`e2b-compat run`."""
 
+import collections
 import contextlib
 import os
 import pwd
@@ -12,10 +13,12 @@ from typing import Any
 
 import msgspec
 
+from e2b_compat.cli.tables import print_table
 from e2b_compat.client_file import OVERRIDES, ClientFile, invoking_uid
 from e2b_compat.settings import Settings, UsageError, flag
 
 ALREADY_SERVING = 3
+_GAP_FIELDS = ("kind", "what", "client")
 
 
 def run_command(settings: Settings, command: list[str]) -> int:
@@ -24,6 +27,7 @@ def run_command(settings: Settings, command: list[str]) -> int:
         await_templates(client, settings.templates)
         environment = {name: value for name, value in os.environ.items() if name not in OVERRIDES}
         environment |= client.variables(settings.data_path)
+        gaps_before = _gaps(client)
         try:
             child = subprocess.Popen(command, **_as_invoking_user(environment))
         except OSError as error:
@@ -33,7 +37,19 @@ def run_command(settings: Settings, command: list[str]) -> int:
         for number in (signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, lambda received, _: child.send_signal(received))
         status = child.wait()
+        if met := _gaps(client) - gaps_before:
+            print("e2b-compat: the command met what this server lacks:", file=sys.stderr)
+            rows = [dict(zip(_GAP_FIELDS, gap, strict=True), count=n) for gap, n in met.items()]
+            print_table(rows, sys.stderr)
     return status if status >= 0 else 128 - status
+
+
+def _gaps(client: ClientFile) -> collections.Counter[tuple[str, ...]]:
+    try:
+        gaps = client.get("/gaps")
+    except (UsageError, OSError):  # The command may have stopped the server, or revoked the key.
+        gaps = []
+    return collections.Counter({tuple(map(gap.get, _GAP_FIELDS)): gap["count"] for gap in gaps})
 
 
 def await_templates(client: ClientFile, names: Sequence[str]) -> None:

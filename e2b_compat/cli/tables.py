@@ -1,17 +1,18 @@
 """Tables for people."""
 
 from collections.abc import Mapping, Sequence
+from typing import TextIO
 
 
-def print_table(rows: Sequence[Mapping[str, object]]) -> None:
+def print_table(rows: Sequence[Mapping[str, object]], file: TextIO | None = None) -> None:
     if not rows:
-        print("None")
+        print("None", file=file)
         return
     lines = [[name.replace("_", " ").upper() for name in rows[0]]]
     lines += [[_cell(value) for value in row.values()] for row in rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
-        print("  ".join(map(str.ljust, line, widths)).rstrip())
+        print("  ".join(map(str.ljust, line, widths)).rstrip(), file=file)
 
 
 def _cell(value: object) -> str:

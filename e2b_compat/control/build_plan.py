@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta, field
 
 from e2b_compat.built_ins import image_setup
-from e2b_compat.http.errors import ApiError, unsupported
+from e2b_compat.http.errors import ApiError, Unsupported
 from engine import Reference, build_tasks, plans
 
 MAX_STEPS = 500
@@ -95,7 +95,7 @@ class StartBuild(msgspec.Struct, rename="camel"):
     def _base(self) -> plans.Image | str:
         if self.from_template and not self.from_image:
             if Reference.parse(self.from_template).name == "mcp-gateway":
-                raise unsupported("Failed to start MCP gateway: mcp")
+                raise Unsupported("Failed to start MCP gateway: mcp")
             return self.from_template
         if self.from_template or not self.from_image:
             raise ApiError(400, "exactly one of fromImage and fromTemplate must be given")

@@ -1,6 +1,6 @@
 """One authenticated request to the control plane."""
 
-import logging
+import re
 from dataclasses import dataclass
 from typing import TypeVar
 from urllib.parse import unquote
@@ -8,15 +8,14 @@ from urllib.parse import unquote
 import msgspec
 from starlette.requests import Request
 
+from e2b_compat.gaps import Kind
+from e2b_compat.http.errors import ApiError
 from e2b_compat.http.requests import decode_json
 from e2b_compat.services import Services
 from engine import Sandbox, Template
 
 MAX_BODY_BYTES = 1024 * 1024
-_MAX_NOTED = 1000
 _Body = TypeVar("_Body", bound=msgspec.Struct)
-_noted: set[tuple[str, str]] = set()
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -24,16 +23,22 @@ class Call:
     services: Services
     request: Request
     team: str
+    route: str
     raw_body: bytes
 
     def body(self, kind: type[_Body]) -> _Body:
-        body = decode_json(self.raw_body, kind)
         fields = decode_json(self.raw_body, dict[str, msgspec.Raw])
         for name in fields.keys() - kind.__struct_encode_fields__:
-            if (kind.__name__, name[:100]) not in _noted and len(_noted) < _MAX_NOTED:
-                _noted.add((kind.__name__, name[:100]))
-                _log.warning("Ignoring the unknown field %r of %s", name[:100], kind.__name__)
-        return body
+            self.note_gap("unknown field", f"{name[:100]} in {self.request.method} {self.route}")
+        try:
+            return decode_json(self.raw_body, kind)
+        except ApiError as error:
+            if nested := re.search(r"unknown field `(.*)` - at `\$\.(.*)`", str(error)):
+                self.note_gap("unknown field", f"{nested[2]}.{nested[1]}")
+            raise
+
+    def note_gap(self, kind: Kind, what: str) -> None:
+        self.services.gaps.note(self.team, kind, what, self.request.headers)
 
     def path_parameter(self, name: str) -> str:
         return unquote(self.request.path_params[name])

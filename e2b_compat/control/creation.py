@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta, field
 
 from e2b_compat.control.network import Network
-from e2b_compat.http.errors import ApiError, unsupported
+from e2b_compat.http.errors import ApiError, Unsupported
 from engine import OnTimeout, Options, plans
 
 MAX_TIMEOUT_S = 30 * 24 * 3600
@@ -67,11 +67,11 @@ class NewSandbox(msgspec.Struct, rename="camel"):
     def _refuse_stubs(self) -> None:
         # With `mcp={}` the SDK sends only the template's name.
         if self.mcp or self.template == "mcp-gateway":
-            raise unsupported("Failed to start MCP gateway: mcp")
+            raise Unsupported("Failed to start MCP gateway: mcp")
         if self.volume_mounts:
-            raise unsupported("volumeMounts")
+            raise Unsupported("volumeMounts")
         if self.iam and self.iam.tokens:
-            raise unsupported("iam (workload identity)")
+            raise Unsupported("iam (workload identity)")
 
 
 def _within(pairs: dict[str, str], limit: int, what: str) -> dict[str, str]:

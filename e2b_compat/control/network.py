@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, field
 
-from e2b_compat.http.errors import ApiError, unsupported
+from e2b_compat.http.errors import ApiError, Unsupported
 from engine import (
     RANDOM_HANDLE_PREFIX,
     Egress,
@@ -42,7 +42,7 @@ class EgressOptions(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
 
     def egress(self, allow_internet: bool | None) -> Egress:
         if self.egress_proxy is not None:
-            raise unsupported("network.egress_proxy")
+            raise Unsupported("network.egress_proxy")
         rules = {
             host: [
                 parse_injection(header, value)
@@ -90,7 +90,7 @@ def placeholder(handle: str) -> str:
 
 def parse_injection(header: str, value: str) -> Injection:
     if _IDENTITY in value:
-        raise unsupported("iam (workload identity), whose tokens these rules use,")
+        raise Unsupported("iam (workload identity), whose tokens these rules use,")
     literal, *rest = value.split(_SECRET)
     parts: list[str | SecretReference] = [literal]
     for piece in rest:

@@ -1,4 +1,4 @@
-"""Routes for a sandbox's metrics and logs."""
+"""Routes for a sandbox's metrics and logs, and for what a team's clients found missing."""
 
 from starlette.responses import Response
 
@@ -56,6 +56,11 @@ async def logs(call: Call) -> Response:
         : int_parameter(request, "limit", _MAX_LOGS, 0, _MAX_LOGS)
     ]
     return JsonResponse({"logs": [_log_entry(entry) for entry in chosen]})
+
+
+async def gaps(call: Call) -> Response:
+    counts = call.services.gaps.by_team[call.team]
+    return JsonResponse([{**gap._asdict(), "count": count} for gap, count in counts.items()])
 
 
 def _metric(sample: Sample) -> dict[str, object]:

@@ -7,7 +7,7 @@ from e2b_compat.control.call import Call
 from e2b_compat.control.paging import Place, choose, page
 from e2b_compat.control.template_views import TemplateViews, names_view
 from e2b_compat.http.bodies import JsonResponse
-from e2b_compat.http.errors import ApiError, unsupported
+from e2b_compat.http.errors import ApiError, Unsupported
 from e2b_compat.http.requests import list_parameter
 from engine import BUILT_IN, JobRecord, JobStatus, Template
 
@@ -72,7 +72,7 @@ async def list_builds(call: Call) -> Response:
 async def update(call: Call) -> Response:
     template = call.template()
     if call.body(UpdateTemplate).public:
-        raise unsupported("Publishing a template to other teams")
+        raise Unsupported("Publishing a template to other teams")
     return JsonResponse(names_view(template))
 
 

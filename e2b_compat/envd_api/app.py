@@ -29,6 +29,8 @@ async def serve_envd(services: Services, sandbox: Sandbox, request: Request, sen
     service, _, name = request.scope["path"].rpartition("/")
     if request.method == "POST" and service in _SERVICES:
         method, rpc = _SERVICES[service].get(name, _unimplemented), Rpc(request, sandbox, guest)
+        if method is _unimplemented:
+            _note_unknown(services, sandbox, request)
         if isinstance(method, StreamMethod):
             await answer_stream(rpc, method, send)
         else:
@@ -41,7 +43,7 @@ async def serve_envd(services: Services, sandbox: Sandbox, request: Request, sen
         if route == ("POST", "/files"):
             response: Response = JsonResponse(await upload(guest, request))
         else:
-            response = _answer_from_host(services, sandbox, route)
+            response = _answer_from_host(services, sandbox, request)
     except GuestUnavailable:
         if guest.ended and not sandbox.serving:
             raise sandbox_not_found(sandbox.id) from None
@@ -54,7 +56,13 @@ async def _unimplemented(rpc: Rpc) -> object:
     raise RpcError("unimplemented", f"{rpc.request.scope['path'][:200]} is not implemented")
 
 
-def _answer_from_host(services: Services, sandbox: Sandbox, route: tuple[str, str]) -> Response:
+def _note_unknown(services: Services, sandbox: Sandbox, request: Request) -> None:
+    what = f"{request.method} {request.scope['path']} of envd"
+    services.gaps.note(sandbox.record.owner, "unknown route", what, request.headers)
+
+
+def _answer_from_host(services: Services, sandbox: Sandbox, request: Request) -> Response:
+    route = (request.method, request.scope["path"])
     if route == ("GET", "/health"):
         return Response(status_code=204, headers={"Cache-Control": "no-store"})
     if route == ("GET", "/envs"):
@@ -65,4 +73,5 @@ def _answer_from_host(services: Services, sandbox: Sandbox, route: tuple[str, st
         names = "ts cpu_count cpu_used_pct mem_total mem_used mem_cache disk_total disk_used"
         sample = sandbox.samples[-1]
         return JsonResponse(dict(zip(names.split(), (int(sample.time), *sample[1:]), strict=True)))
+    _note_unknown(services, sandbox, request)
     raise ApiError(404, f"no route for {route[0]} {route[1][:200]}")

@@ -90,9 +90,9 @@ async def start(rpc: Rpc) -> AsyncGenerator[object]:
         async for event in events:
             if isinstance(event, wire.Started):
                 pid = event.pid
-                rpc.sandbox.log(f"Process {pid} started")
+                rpc.sandbox.note(f"Process {pid} started")
             elif isinstance(event, wire.Exited):
-                rpc.sandbox.log(f"Process {pid} ended: {_status(event)}")
+                rpc.sandbox.note(f"Process {pid} ended: {_status(event)}")
                 timed_out = event.timed_out
             if not timed_out:  # An end event would read as a failed command, not a timeout.
                 yield _event(event)

@@ -52,8 +52,10 @@ class ApiError(Exception):
         )
 
 
-def unsupported(feature: str) -> ApiError:
-    return ApiError(400, f"{feature} is not supported by e2b-compat; see COMPATIBILITY.md")
+class Unsupported(ApiError):
+    def __init__(self, feature: str) -> None:
+        super().__init__(400, f"{feature} is not supported by e2b-compat; see COMPATIBILITY.md")
+        self.feature = feature
 
 
 def sandbox_not_found(sandbox_id: str) -> ApiError:
@@ -69,11 +71,8 @@ def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, engine.SavedUnresponsive):
         return ApiError(409, str(error), error_code="sandbox_snapshot_guest_agent_unresponsive")
     status = next((_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES), 500)
-    if status in (422, 500, 507):
+    if status in (422, 500, 507) and not isinstance(error, engine.StepFailed):  # It quotes users.
         _log.error("A request failed: %r", str(error))
     # Another try would only wait as long again.
-    return ApiError(
-        status,
-        str(error),
-        retry=not isinstance(error, engine.GuestUnresponsive | engine.TemplateNotReady),
-    )
+    hopeless = isinstance(error, engine.GuestUnresponsive | engine.TemplateNotReady)
+    return ApiError(status, str(error), retry=not hopeless)

@@ -56,8 +56,8 @@ class BuildCache:
                 *(replace(rows[key], used_at=now) for key in keys if key in rows)
             )
 
-    async def trim(self) -> None:
-        """Evict what was used longest ago, but no upload that a build still needs."""
+    async def trim(self, *, everything: bool = False) -> int:
+        """Evict what was used longest ago, but no upload that a build needs. Return its size."""
         async with self._changing:
             entries: list[tuple[float, int, int, Path | str]] = [
                 (each.used_at, -each.depth, each.added_bytes, each.id)
@@ -65,9 +65,9 @@ class BuildCache:
             ]
             for path, status in await asyncio.to_thread(self._list_uploads):
                 entries.append((status.st_mtime, 0, status.st_size, path))
-            excess = sum(entry[2] for entry in entries) - self._limit
+            excess = at_first = sum(entry[2] for entry in entries) - self._limit
             for _, _, size, name in sorted(entries, key=lambda entry: entry[:2]):
-                if excess <= 0:
+                if excess <= 0 and not everything:
                     break
                 if isinstance(name, str):
                     await self._layers.delete(name)
@@ -76,10 +76,18 @@ class BuildCache:
                 else:
                     name.unlink(missing_ok=True)
                 excess -= size
+        return at_first - excess
+
+    async def size_of(self, owner: str) -> int:
+        async with self._changing:
+            uploads = await asyncio.to_thread(self._list_uploads)
+        sizes = [status.st_size for path, status in uploads if path.stem == owner]
+        layers = (each for each in self._layers.rows.values() if each.owner == owner)
+        return sum(sizes) + sum(each.added_bytes for each in layers)
 
     def upload(self, owner: str, label: str) -> Path:
         """The label is the client's word for the content, so it counts only within its team."""
-        return self._uploads / hashlib.sha256(f"{owner}\0{label}".encode()).hexdigest()
+        return self._uploads / f"{owner}.{hashlib.sha256(label.encode()).hexdigest()}"
 
     @contextlib.contextmanager
     def needing(self, upload: Path) -> Iterator[None]:

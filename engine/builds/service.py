@@ -21,6 +21,7 @@ from engine.catalog import DEFAULT_TAG, Catalog, checked_tags
 from engine.errors import EngineError, HostFull, InvalidRequest, NotFound, StepFailed
 from engine.failpoints import failpoint
 from engine.fleet import explained
+from engine.quotas import Quotas
 from engine.records import Ceiling, JobRecord, JobStatus, Shape, Template, new_build_id
 from engine.store import files
 from engine.store.tables import Table
@@ -43,11 +44,13 @@ class Builds:
         workshop: Workshop,
         cache: BuildCache,
         bases: Bases,
+        quotas: Quotas,
         logs: Path,
         tasks: Tasks,
     ) -> None:
         self._records, self._catalog, self._workshop = records, catalog, workshop
         self._cache, self._bases, self._logs, self._tasks = cache, bases, logs, tasks
+        self._quotas = quotas
         logs.mkdir(mode=0o700, exist_ok=True)
         self._jobs: dict[str, Job] = {}
         self._slots = asyncio.Semaphore(max(2, (os.cpu_count() or 1) // 2))
@@ -80,6 +83,7 @@ class Builds:
         tags = checked_tags([*([reference.tag] if reference.tag else []), *tags]) or [DEFAULT_TAG]
         ceiling.check(shape)
         self._workshop.fleet.require_possible(shape)
+        await self._quotas.require_disk(owner)
 
         async def work() -> JobRecord:
             async with self._naming:
@@ -119,6 +123,13 @@ class Builds:
     ) -> None:
         await self._cache.receive(self._cache.upload(owner, label), size, content)
         await self._tasks.complete(self._cache.trim())
+        self._workshop.collect_garbage()
+
+    async def clear_cache(self) -> int:
+        """Return how many bytes it held."""
+        freed = await self._tasks.complete(self._cache.trim(everything=True))
+        self._workshop.collect_garbage()
+        return freed
 
     def start(self, record: JobRecord, plan: BuildPlan, key: str | None = None) -> None:
         """Cancels the template's older builds that it leaves with no tag to move."""
@@ -231,7 +242,10 @@ class Builds:
             record = replace(record, error=error[:10_000], failed_step=job.log.step)
         else:
             job.log.say(f"Build finished in {record.updated_at - record.created_at:.0f} s")
-        _log.info("Build %s of %s: %s", record.id, record.template_id, status)
+        fields = {"build_id": record.id, "template_id": record.template_id, "team": record.owner}
+        _log.info(
+            "Build %s of %s: %s", record.id, record.template_id, status, extra={"fields": fields}
+        )
         with contextlib.suppress(OSError):  # As on a full disk; the outcome matters more.
             saved = msgspec.json.encode(job.log.entries)
             await asyncio.to_thread(files.write_durably, self._logs / record.id, saved)

@@ -18,6 +18,10 @@ mkdir /dev/net
 mknod -m 666 /dev/net/tun c 10 200
 mknod -m 660 /dev/loop-control c 10 237
 
+# Each sandbox gets its own, and a write to memory is much quicker than one to the disk.
+: > /run/envd/machine-id
+[ -f /etc/machine-id ] && mount --bind /run/envd/machine-id /etc/machine-id
+
 [ -s /etc/hostname ] && hostname -F /etc/hostname
 echo 1 > /proc/sys/net/ipv6/conf/eth0/disable_ipv6
 ip link set lo up

@@ -45,6 +45,16 @@ class CheckpointStore:
     def ids(self) -> set[str]:
         return {each.name for each in self._root.iterdir()}
 
+    def free_mib(self) -> int:
+        return self._volume.free_bytes() // 2**20
+
+    def manifest(self, checkpoint_id: str) -> Manifest:
+        """Blocks. The files are not checked."""
+        try:
+            return self._read_manifest(self._root / checkpoint_id / _MANIFEST)
+        except ValueError as error:
+            raise CheckpointUnusable(f"checkpoint {checkpoint_id}: {error}") from None
+
     @contextlib.contextmanager
     def pinned(self, *checkpoint_ids: str) -> Iterator[None]:
         """Keep checkpoints from collection while no record may be naming them."""
@@ -56,7 +66,7 @@ class CheckpointStore:
 
     @contextlib.contextmanager
     def reserved(self, mib: int) -> Iterator[None]:
-        free_mib = self._volume.free_bytes() // 2**20 - self._reserved_mib
+        free_mib = self.free_mib() - self._reserved_mib
         if free_mib < mib + _FLOOR_MIB:
             raise StoreFull(
                 f"the server's disk is full: this needs {mib + _FLOOR_MIB} MiB free and "

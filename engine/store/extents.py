@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import struct
+from collections.abc import Iterable
 from typing import NamedTuple
 
 _FIEMAP = 0xC020660B
@@ -57,3 +58,11 @@ def differences(one: list[Extent], other: list[Extent]) -> list[tuple[int, int]]
         edges ^= {(shift, start), (shift, end)}
     offsets = [offset for _, offset in sorted(edges)]
     return list(zip(offsets[::2], offsets[1::2], strict=True))
+
+
+def unshared_bytes(own: list[Extent], other: list[Extent]) -> int:
+    def total(ranges: Iterable[tuple[int, ...]]) -> int:
+        return sum(each[1] - each[0] for each in ranges)
+
+    # The differences are what each has alone, and both have the rest in common.
+    return (total(differences(own, other)) + total(own) - total(other)) // 2

@@ -85,8 +85,11 @@ def check_file(path: Path, seal: Seal) -> Seal:
 
 def added_bytes(seal: Seal, parent: Seal | None) -> int:
     """How much of a file is not in its parent, and so takes space of its own."""
-    shared = set(_ENTRY.iter_unpack(parent.hashes)) if parent else set()
-    return WINDOW * sum(entry not in shared for entry in _ENTRY.iter_unpack(seal.hashes))
+    return WINDOW * len(window_entries(seal) - (window_entries(parent) if parent else set()))
+
+
+def window_entries(seal: Seal) -> set[tuple[int, bytes]]:
+    return set(_ENTRY.iter_unpack(seal.hashes))
 
 
 def _compare(

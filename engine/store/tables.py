@@ -76,9 +76,15 @@ class Tables:
         return tables
 
     def referenced_checkpoints(self) -> set[str]:
-        referenced = {record.checkpoint_id for record in self.sandboxes.rows.values()}
-        referenced.update(layer.checkpoint_id for layer in self.layers.rows.values())
-        for template in self.templates.rows.values():
+        return self.checkpoints_of(None) | {
+            each.checkpoint_id for each in self.layers.rows.values()
+        }
+
+    def checkpoints_of(self, owner: str | None) -> set[str]:
+        """Those of its sandboxes and templates, or of everyone's."""
+        sandboxes, templates = self.sandboxes.rows.values(), self.templates.rows.values()
+        found = {each.checkpoint_id for each in sandboxes if owner in (None, each.owner)}
+        for template in (each for each in templates if owner in (None, each.owner)):
             for build in template.builds.values():
-                referenced.update(build.booted.values(), [build.checkpoint_id])
-        return referenced
+                found.update(build.booted.values(), [build.checkpoint_id])
+        return found

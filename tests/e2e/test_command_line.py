@@ -10,16 +10,12 @@ import pytest
 from e2b import Sandbox
 
 from tests.support import assets
+from tests.support.clients import cli
 from tests.support.guest import sh
 from tests.support.server import free_port
 
 NOBODY = pwd.getpwnam("nobody")
 EXAMPLES = assets.REPOSITORY / "examples"
-
-
-def cli(command, *arguments, program=(sys.executable, "-m", "e2b_compat"), **options):
-    argv = [*program, command, *map(str, arguments)]
-    return subprocess.run(argv, capture_output=True, text=True, timeout=300, **options)
 
 
 @pytest.mark.parametrize(

@@ -184,7 +184,7 @@ def test_unknown_routes_and_fields(server):
             ).status_code
             == 201
         )
-    assert server.log.read_text().count("'new\\nfield'") == 1
+    assert server.log.read_text().count("'new\\nfield in POST /sandboxes'") == 1
 
 
 def test_a_full_host_says_so_and_recovers(server):

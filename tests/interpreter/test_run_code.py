@@ -6,6 +6,8 @@ import pytest
 from e2b import NotFoundException, SandboxException, Template, TimeoutException
 from e2b_code_interpreter import AsyncSandbox, Sandbox
 
+from e2b_compat.check.scenarios import SCENARIOS
+from e2b_compat.check.trial import run
 from tests.support.guest import sh
 from tests.support.waiting import eventually
 
@@ -264,3 +266,8 @@ def test_u30_a_derived_template_keeps_a_working_interpreter(server, tmp_path):
     Template.build(template, "derived")
     code = "import extra, os; print(extra.ANSWER, os.environ['FROM_TEMPLATE'])"
     assert value(Sandbox.create("derived"), code) == "42 yes\n"
+
+
+@pytest.mark.parametrize("name", [each for each in SCENARIOS if each.startswith("interpreter.")])
+def test_scenario(server, name):
+    assert (result := run(SCENARIOS[name])).outcome == "pass", result

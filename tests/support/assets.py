@@ -98,16 +98,23 @@ def npm_client():
     return cached(CACHE, "test-npm", content_key(*NPM_CLIENT), "Fetching the JavaScript SDK", build)
 
 
-def registry_program():
+def debian_program(package, path):
     """Unpacked and not installed, since the package would start a service on every address."""
 
     def build(product):
-        fetch = ["apt-get", "download", "-qq", "-oAPT::Sandbox::User=root", "docker-registry"]
+        fetch = ["apt-get", "download", "-qq", "-oAPT::Sandbox::User=root", package]
         subprocess.run(fetch, cwd=product, check=True)
         subprocess.run(["dpkg-deb", "-x", next(product.glob("*.deb")), product], check=True)
 
-    directory = cached(CACHE, "test-registry", "1", "Fetching an image registry", build)
-    return directory / "usr/bin/docker-registry"
+    return cached(CACHE, f"test-{package}", "1", f"Fetching {package}", build) / path
+
+
+def registry_program():
+    return debian_program("docker-registry", "usr/bin/docker-registry")
+
+
+def nginx():
+    return debian_program("nginx", "usr/sbin/nginx")
 
 
 def debian_layer():
@@ -123,6 +130,7 @@ def debian_layer():
 def fetch_clients():
     debian_layer()
     registry_program()
+    nginx()
     if os.uname().machine == "x86_64":
         firecracker_dir()
     wheelhouse()
