@@ -10,7 +10,7 @@ demo: setup
 	$(AS_ROOT) $(BIN)/e2b-compat run --templates base -- $(BIN)/python examples/hello.py
 
 test: lint
-	$(PYTEST) --numprocesses 2 --dist loadgroup $(ARGS)
+	$(PYTEST) --numprocesses 2 --dist loadgroup --no-loadscope-reorder --durations 10 $(ARGS)
 
 quick: lint
 	$(PYTEST) -m 'quick or not vm' $(ARGS)

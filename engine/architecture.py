@@ -37,7 +37,7 @@ _TABLE = {
         kernel_is_wrapped=True,
         has_tsc=True,
         qemu_package="qemu-system-x86",
-        qemu_machine="microvm,rtc=on",
+        qemu_machine="microvm,rtc=on,pit=off",  # Guests use no PIT, but QEMU would tick it.
         # x86-64-v2, which numpy needs. Without arat, an idle guest never stops its timer tick.
         qemu_cpu="qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+cx16,+arat",
         qemu_kernel_arguments="console=ttyS0 reboot=t i8042.nokbd i8042.noaux no_timer_check",

@@ -23,22 +23,22 @@ for name in [name for name in os.environ if name.startswith("E2B_") or name == "
 os.environ["E2B_DOMAIN"] = "nowhere.localhost:1"
 
 
-# `make test` has two workers. Each takes one of these groups at a time.
-GROUPS = {
-    "interpreter": "long",
-    "test_firecracker_lane.py": "long",
-    "egress": "egress",
-    "templates": "templates",
-    "operation": "operation",
-}
+# `make test` has two workers. Each takes one group at a time, in this order: the longest first.
+GROUPS = ["long", "main", "templates", "egress", "operation"]
+
+
+def group_of(item):
+    part = item.nodeid.split("::")[0].split("/")[1]
+    if part in ("interpreter", "test_firecracker_lane.py"):
+        return "long"
+    return part if part in GROUPS else "main"
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: GROUPS.index(group_of(item)))
     for item in items:
-        item.add_marker(
-            pytest.mark.xdist_group(GROUPS.get(item.nodeid.split("::")[0].split("/")[1], "main"))
-        )
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))
         if "ca_directory" in item.fixturenames:
             item.add_marker("vm")
 

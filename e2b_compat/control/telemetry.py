@@ -1,5 +1,7 @@
 """Routes for a sandbox's metrics and logs, and for what a team's clients found missing."""
 
+import json
+
 from starlette.responses import Response
 
 from e2b_compat.control.call import Call
@@ -35,7 +37,7 @@ async def old_logs(call: Call) -> Response:
     start_ms = int_parameter(call.request, "start", 0)
     limit = int_parameter(call.request, "limit", _MAX_LOGS)
     entries = [entry for entry in call.sandbox().logs if entry.time * 1000 >= start_ms][:limit]
-    lines = [{"timestamp": timestamp(entry.time), "line": entry.message} for entry in entries]
+    lines = [{"timestamp": timestamp(entry.time), "line": _line(entry)} for entry in entries]
     return JsonResponse({"logs": lines, "logEntries": [_log_entry(entry) for entry in entries]})
 
 
@@ -75,6 +77,11 @@ def _metric(sample: Sample) -> dict[str, object]:
         "diskUsed": sample.disk_used,
         "diskTotal": sample.disk_total,
     }
+
+
+def _line(entry: LogEntry) -> str:
+    """E2B's command line reads each as JSON."""
+    return json.dumps({"level": entry.level, "logger": "sandbox", "message": entry.message})
 
 
 def _log_entry(entry: LogEntry) -> dict[str, object]:

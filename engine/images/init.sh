@@ -35,6 +35,10 @@ echo 524288 > /proc/sys/fs/inotify/max_user_watches
 echo 131072 > /proc/sys/fs/inotify/max_queued_events
 echo 0 > /proc/sys/net/ipv4/ip_unprivileged_port_start
 echo "0 2147483647" > /proc/sys/net/ipv4/ping_group_range
+# An idle guest should wake as seldom as it can.
+echo 0 > /proc/sys/vm/compaction_proactiveness
+echo 10 > /proc/sys/vm/stat_interval
+echo 0 > /proc/sys/kernel/watchdog
 ulimit -n 65536
 
 # User processes get what memory is left and yield the CPU, so that envd always answers and the

@@ -39,6 +39,9 @@ def qemu_version() -> tuple[int, ...]:
 
 def emulated_kernel_arguments() -> str:
     arguments = f"{architecture().qemu_kernel_arguments} mitigations=off init_on_alloc=0"
+    # QEMU keeps translated code by its address. With random ones, every new process would have its
+    # loader and C library translated again.
+    arguments += " norandmaps"
     if architecture().has_tsc:
         arguments += f" tsc=reliable tsc_early_khz={hardware.tsc_khz()}"
     return arguments

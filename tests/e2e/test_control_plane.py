@@ -271,7 +271,9 @@ def test_metrics_and_logs(server, sandbox):
         ]
     ) == [sandbox.sandbox_id]
     assert server.envd(sandbox, "GET", "/metrics").json()["mem_total"] == latest.mem_total
-    lines = [each["line"] for each in server.request("GET", path).json()["logs"]]
+    lines = [
+        json.loads(each["line"])["message"] for each in server.request("GET", path).json()["logs"]
+    ]
     assert lines == ["Sandbox created from base", f"Process {busy.pid} started"]
     newest = server.request("GET", f"/v2{path}?direction=backward&limit=1").json()["logs"]
     assert [each["message"] for each in newest] == lines[1:]

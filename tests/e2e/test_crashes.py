@@ -231,7 +231,7 @@ def test_d15_many_deadlines_pass_while_the_server_is_down(server):
     for each in ids[1::2]:
         assert (
             server.request("GET", f"/sandboxes/{each}/logs?limit=9").text.count(
-                '"line":"Sandbox paused'
+                '"message":"Sandbox paused'
             )
             == 1
         )

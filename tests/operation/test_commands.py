@@ -71,7 +71,7 @@ def test_sandboxes_templates_snapshots_disk_and_prune(server, sandbox):
 def test_a_shell(server, sandbox):
     command = [sys.executable, "-m", "e2b_compat", "sandboxes", "shell", sandbox.sandbox_id]
     with terminal([*command, "--user=root", f"--data-dir={server.data}"]) as (process, converse):
-        converse(rb"root@.*# ", b"echo started$((6 * 7)); sleep 600\r")
+        converse(rb"root@.*# ", b"(echo started$((6 * 7)); exec sleep 600)\r")
         converse(b"started42", b"\x03")
         converse(rb"root@.*# ", b"exit 5\r")
         assert process.wait(60) == 5

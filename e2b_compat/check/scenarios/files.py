@@ -35,7 +35,7 @@ def upload_options(trial: Trial) -> None:
     write = sdk("write_files", "gzip", "use_octet_stream", "metadata", root=files)
     for octets in (False, True):
         entries = [{"path": f"{name}-{octets}", "data": name} for name in "ab"]
-        write(entries, gzip=True, use_octet_stream=octets, metadata={"key": "value"})
+        write(entries, gzip=octets, use_octet_stream=octets, metadata={"key": "value"})
         expect("the content", files.read(f"b-{octets}", gzip=True), "b")
         expect("the metadata", files.get_info(f"a-{octets}").metadata, {"key": "value"})
 
