@@ -40,7 +40,11 @@ _TABLE = {
         qemu_machine="microvm,rtc=on,pit=off",  # Guests use no PIT, but QEMU would tick it.
         # x86-64-v2, which numpy needs. Without arat, an idle guest never stops its timer tick.
         qemu_cpu="qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+cx16,+arat",
-        qemu_kernel_arguments="console=ttyS0 reboot=t i8042.nokbd i8042.noaux no_timer_check",
+        # QEMU 7 can leave garbage in the flags after cmpxchg16b, which now and then panics a kernel
+        # that uses it for every allocation.
+        qemu_kernel_arguments=(
+            "console=ttyS0 reboot=t i8042.nokbd i8042.noaux no_timer_check clearcpuid=cx16"
+        ),
         firecracker_kernel_arguments="console=ttyS0 reboot=k pci=off i8042.nokbd i8042.noaux",
         firecracker_sha256="32e3cdcd4081f91fe2b024a266f57dcb3b4e5fec5033e0cb22467ad7f7820bda",
     ),

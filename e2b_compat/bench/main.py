@@ -10,6 +10,7 @@ import statistics
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from e2b import SandboxException
 from msgspec.structs import replace
 
 import engine
@@ -59,7 +60,7 @@ def bench(settings: Settings, only: list[str], *, as_json: bool) -> None:
         logging.getLogger(name).setLevel(logging.WARNING)
     try:
         report = _run(settings, rows)
-    except engine.EngineError as error:
+    except (engine.EngineError, SandboxException) as error:
         raise UsageError(str(error)) from None
     if as_json:
         print(json.dumps(report, indent=2))
