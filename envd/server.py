@@ -8,7 +8,18 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from envd import entries, framing, identity, machine, processes, relay, transfer, watchers, wire
+from envd import (
+    entries,
+    framing,
+    identity,
+    machine,
+    processes,
+    relay,
+    transfer,
+    watchers,
+    wire,
+    workers,
+)
 from envd.connection import Connection, Hangup
 from envd.errors import Refusal, as_failure
 
@@ -82,6 +93,7 @@ def serve() -> None:
     identity.load_saved()
     gc.freeze()  # A collection would otherwise touch every page of a restored guest's daemon.
     threading.stack_size(512 * 1024)
+    workers.prepare()
     listener = socket.create_server(("0.0.0.0", wire.PORT), backlog=1024)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     while True:
@@ -99,7 +111,7 @@ def _accept(listener: socket.socket) -> None:
     connection = Connection(sock)
     _connections.add(connection)
     try:
-        threading.Thread(target=serve_connection, args=(connection,), daemon=True).start()
+        workers.run(lambda: serve_connection(connection))
     except RuntimeError:
         _connections.discard(connection)
         sock.close()

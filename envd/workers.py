@@ -4,9 +4,15 @@ import queue
 import threading
 from collections.abc import Callable
 
-_MAX_IDLE = 2
+_MAX_IDLE = 6
 _Job = Callable[[], None]
 _idle: list[queue.SimpleQueue[_Job]] = []
+
+
+def prepare() -> None:
+    """Start some now, so that a template's memory has them ready for its sandboxes."""
+    for _ in range(_MAX_IDLE):
+        threading.Thread(target=_work, args=([lambda: None],), daemon=True).start()
 
 
 def run(job: _Job) -> None:
