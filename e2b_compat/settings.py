@@ -179,4 +179,5 @@ def _convert(name: str, value: object, place: str, *, strict: bool) -> object:
     try:
         return msgspec.convert(value, _TYPES[name], strict=strict)
     except (msgspec.ValidationError, UnicodeError) as error:
-        raise UsageError(f"{place}: {error}") from None
+        problem = "use HOST[:PORT][/PATH], with no scheme" if name == "registry_mirror" else error
+        raise UsageError(f"{place}: {problem}") from None

@@ -64,7 +64,9 @@ class Booter:
                     try:
                         await self.checkpoint(Tagged(template, tag), build.shape)
                     except EngineError as error:
-                        _log.error("Cannot boot %s:%s: %r", template.name, tag, str(error))
+                        # A command's failure quotes the user, who is told at the next create.
+                        why = "its commands fail" if isinstance(error, StepFailed) else str(error)
+                        _log.error("Cannot boot %s:%s: %r", template.name, tag, why)
 
     async def boot(self, bench: Bench, build: Build, shape: Shape) -> Checkpoint:
         bench.keep(build.checkpoint_id)

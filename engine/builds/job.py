@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import time
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from engine.builds import steps
 from engine.builds.bases import Bases
+from engine.builds.cache import BuildCache
 from engine.builds.log import BuildLog
 from engine.builds.plans import BuildPlan
 from engine.builds.stack import Stack
@@ -16,20 +18,32 @@ from engine.failpoints import failpoint
 from engine.records import Build, JobRecord, Launch
 from engine.workshop import Bench
 
+_MAX_HELD_UPLOADS = 1000
+
 
 class Job:
     def __init__(self, record: JobRecord) -> None:
         self.record, self.log = record, BuildLog()
+        self.queued: asyncio.Task[object] | None = None
         self.bench: Bench | None = None
         self.started_with: str | None = None  # The key that makes a repeated start harmless.
         self.cancelled: str | None = None
         self.stirred = asyncio.Event()  # It was started or cancelled.
         self.plan: BuildPlan | None = None
         self.holds = contextlib.ExitStack()
+        self._held: set[Path] = set()
+
+    def hold(self, cache: BuildCache, upload: Path) -> None:
+        """Keep an upload from eviction until the job ends."""
+        if upload not in self._held and len(self._held) < _MAX_HELD_UPLOADS:
+            self._held.add(upload)
+            self.holds.enter_context(cache.needing(upload))
 
     def cancel(self, reason: str) -> None:
         self.cancelled = self.cancelled or reason
         self.stirred.set()
+        if self.queued:
+            self.queued.cancel()
         if self.bench:
             self.bench.abort(StepFailed(reason))
 

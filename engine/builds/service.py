@@ -115,12 +115,13 @@ class Builds:
         """From now on it is kept for the builds of this template that are waiting."""
         upload = self._cache.upload(owner, label)
         for job in self._jobs_of(template_id):
-            job.holds.enter_context(self._cache.needing(upload))
+            job.hold(self._cache, upload)
         return upload.exists()
 
     async def store_upload(
         self, owner: str, label: str, size: int, content: AsyncIterable[bytes]
     ) -> None:
+        await self._quotas.require_disk(owner)
         await self._cache.receive(self._cache.upload(owner, label), size, content)
         await self._tasks.complete(self._cache.trim())
         self._workshop.collect_garbage()
@@ -147,8 +148,7 @@ class Builds:
                     other.cancel("a newer build of the same template and tag was started")
         for action in (step.action for step in plan.steps):
             if isinstance(action, CopyFiles):
-                upload = self._cache.upload(record.owner, action.upload)
-                job.holds.enter_context(self._cache.needing(upload))
+                job.hold(self._cache, self._cache.upload(record.owner, action.upload))
         job.record = replace(job.record, status=JobStatus.BUILDING, updated_at=time.time())
         job.plan, job.started_with = plan, key
         job.stirred.set()
@@ -202,9 +202,7 @@ class Builds:
                 await asyncio.wait_for(job.stirred.wait(), START_WITHIN_S)
             if job.cancelled or job.plan is None:
                 raise StepFailed(f"it was not started within {START_WITHIN_S // 3600} hours")
-            if self._slots.locked():
-                job.log.say("Waiting for other builds to finish")
-            async with self._slots:
+            async with self._turn_of(job):
                 with explained("build the template"):
                     await self._build(job, job.plan)
             error = None
@@ -214,6 +212,19 @@ class Builds:
             job.holds.close()
             job.plan = None  # It may hold a password.
             await self._finish(job, error)
+
+    @contextlib.asynccontextmanager
+    async def _turn_of(self, job: Job) -> AsyncIterator[None]:
+        if self._slots.locked():
+            job.log.say("Waiting for other builds to finish")
+        job.queued = asyncio.create_task(self._slots.acquire())
+        await asyncio.wait([job.queued])
+        if job.queued.cancelled():
+            raise StepFailed(job.cancelled)
+        try:
+            yield
+        finally:
+            self._slots.release()
 
     async def _build(self, job: Job, plan: BuildPlan) -> None:
         async with self._workshop.bench(job.record.owner, job.log) as bench:

@@ -95,7 +95,9 @@ def test_a_cancelled_or_interrupted_build_leaves_the_last_one_and_nothing_else(s
     assert "deleted" in finished(first_ever).reason.message
 
     logged(newer, "sleeping")
-    crashed = sleeper("crashed")
+    crashed, queued = sleeper("crashed"), sleeper("queued")
+    Template.delete("queued")
+    assert "deleted" in finished(queued).reason.message
     server.crash()
     server.start()
     stopped = sleeper("stopped")
