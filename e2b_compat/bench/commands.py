@@ -42,6 +42,7 @@ for _ in range({PER_ROUND} + 3):
     client.get_shell_msg()
 print(times[3:])
 """
+_SERVICE = "code_interpreter.servic[e]$"
 _PLOT = "import matplotlib.pyplot as plt; plt.plot([1, 2, 3], [2, 1, 3]); plt.show()"
 
 
@@ -56,6 +57,7 @@ def command(rig: Rig) -> Timings:
 
 
 def scale(rig: Rig) -> Timings:
+    rig.stop()  # A new server has no freed memory that would hide its growth.
     rig.serve(pool_size=0)
     with contextlib.ExitStack() as stack:
         sandbox = stack.enter_context(rig.create())
@@ -85,9 +87,10 @@ def run_code(rig: Rig) -> Timings:
         for _ in range(3):
             times = [timed(lambda: sandbox.run_code("1")) for _ in range(PER_ROUND + 3)]
             timings.measured.extend(times[3:])
-        # Last, since the service too would be sent these cells' output.
-        sandbox.commands.run("pkill -STOP -f 'code_interpreter.servic[e]$'", user="root")
-        timings.baseline.extend(_inside(sandbox, _CELLS, "root"))
+            # Stopped, so that taking in these cells' output does not slow the baseline.
+            sandbox.commands.run(f"pkill -STOP -f '{_SERVICE}'", user="root")
+            timings.baseline.extend(_inside(sandbox, _CELLS, "root"))
+            sandbox.commands.run(f"pkill -CONT -f '{_SERVICE}'", user="root")
     return timings
 
 
