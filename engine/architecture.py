@@ -1,5 +1,6 @@
 """All that differs between x86-64 and aarch64. Guests have the host's architecture."""
 
+import functools
 import os
 from dataclasses import dataclass
 
@@ -64,6 +65,7 @@ _TABLE = {
 }
 
 
+@functools.cache
 def architecture() -> Architecture:
     machine = os.uname().machine
     if machine not in _TABLE:

@@ -83,9 +83,9 @@ class BareHost:
         parent = Cgroup.make_parent(host_name(self._home))
         machine = Machine(self._home / name, parent.child(name), description)
         try:
-            await machine.enclose()
+            machine.enclose()
             began = time.perf_counter()
-            await machine.furnish(source, source.parts(), cold=False)
+            machine.furnish(source, source.parts(), cold=False)
             await machine.launch(source, cold=False)
             async with within(_REPLY_TIMEOUT_S):
                 await machine.guest.call(wire.Hello(), wire.Greeting)

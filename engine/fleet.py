@@ -107,10 +107,9 @@ class Fleet:
         try:
             async with contextlib.nullcontext() if spare else self._starting:
                 with self._store.reserved(0), explained("start the VM"):
-                    await machine.enclose()
+                    await machine.prepare(source, parts, cold=boot_as is not None)
                     if spare:
                         machine.enclosure.cgroup.set_yielding(True)
-                    await machine.furnish(source, parts, cold=boot_as is not None)
                     if tenancy:
                         await self.connect(machine, tenancy)
                     await machine.launch(source, cold=boot_as is not None)
@@ -141,7 +140,7 @@ class Fleet:
                 with self._store.reserved(0), explained("start the VM"):
                     machine.enclosure.cgroup.set_yielding(False)
                     await self.connect(machine, tenancy)
-                    await machine.thaw()
+                    await machine.unpark()
                 await rituals.introduce(machine.guest, identity, _SUSPECT_TIMEOUT_S)
                 return True
         except EngineError as error:
@@ -229,7 +228,11 @@ class Fleet:
         while True:
             await asyncio.sleep(1)
             earlier = stopped
-            stopped = {name for name, each in self._machines.items() if each.enclosure.is_stopped()}
+            stopped = {
+                name
+                for name, each in self._machines.items()
+                if not each.parked and each.enclosure.is_stopped()
+            }
             for name in stopped & earlier:
                 self._machines[name].enclosure.kill()
 

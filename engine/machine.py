@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import os
+import signal
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -45,6 +46,7 @@ class Machine:
         # Holds the memory as of the last save. Trusted only while `_base_is_current`.
         self._base = directory / "base-memory"
         self._base_is_current = False
+        self.parked = False
 
     @classmethod
     def adopt(cls, directory: Path, cgroup: Cgroup) -> "Machine | None":
@@ -65,20 +67,38 @@ class Machine:
             for name, seal in self.description.parts.items()
         }
 
-    async def enclose(self) -> None:
-        shape = self.description.shape
-        self.enclosure.directory.mkdir(mode=0o700)
-        await failpoint("start.recorded")
-        # One CPU more for the VMM's own threads.
-        limits = shape.vcpus + 1, shape.memory_mib + self._driver.overhead_mib
-        await asyncio.to_thread(self.enclosure.build, *limits)
-        await failpoint("start.enclosed")
-
-    async def furnish(
+    async def prepare(
         self, source: Checkpoint, parts: Mapping[str, SealedFile], *, cold: bool
     ) -> None:
-        await asyncio.to_thread(self._furnish, source, parts, cold)
+        def both() -> None:
+            self.enclose()
+            self.furnish(source, parts, cold=cold)
+
+        self.enclosure.directory.mkdir(mode=0o700)
+        await failpoint("start.recorded")
+        await asyncio.to_thread(both)
         await failpoint("start.furnished")
+
+    def enclose(self) -> None:
+        """Blocks."""
+        shape = self.description.shape
+        # One CPU more for the VMM's own threads.
+        self.enclosure.build(shape.vcpus + 1, shape.memory_mib + self._driver.overhead_mib)
+
+    def furnish(self, source: Checkpoint, parts: Mapping[str, SealedFile], *, cold: bool) -> None:
+        """Blocks."""
+        directory, jail = self.enclosure.directory, self.enclosure.jail
+        (directory / _DESCRIPTION).write_bytes(msgspec.json.encode(self.description))
+        (directory / "parts").mkdir()
+        for name, part in parts.items():
+            files.link(part.path, directory / "parts" / name)
+        for name in (KERNEL, INITRAMFS, RUNTIME) if cold else (RUNTIME,):
+            files.link(parts[name].path, jail / name)
+        files.clone(source.file(DISK).path, jail / DISK, self.description.uid)
+        if cold:
+            files.make_empty(self._base, self.description.shape.memory_mib * 2**20)
+        else:
+            files.link(source.file(MEMORY).path, self._base)
 
     async def launch(self, source: Checkpoint, *, cold: bool) -> None:
         if cold:
@@ -93,6 +113,19 @@ class Machine:
 
     async def thaw(self) -> None:
         await self._driver.thaw(self.enclosure)
+
+    async def park(self) -> None:
+        """Freeze it so that it uses no CPU at all. Only `unpark` and its end may follow."""
+        await self.freeze()
+        self.parked = True
+        if self._driver.polls_when_frozen:
+            self.enclosure.kill(signal.SIGSTOP)
+
+    async def unpark(self) -> None:
+        self.parked = False
+        if self._driver.polls_when_frozen:
+            self.enclosure.kill(signal.SIGCONT)
+        await self.thaw()
 
     async def capture(self, draft: Path, *, memory: bool) -> None:
         """Copy the frozen VM into `draft`."""
@@ -132,20 +165,6 @@ class Machine:
                 )
             return unshared_bytes(own, shared or [])
         return 0
-
-    def _furnish(self, source: Checkpoint, parts: Mapping[str, SealedFile], cold: bool) -> None:
-        directory, jail = self.enclosure.directory, self.enclosure.jail
-        (directory / _DESCRIPTION).write_bytes(msgspec.json.encode(self.description))
-        (directory / "parts").mkdir()
-        for name, part in parts.items():
-            files.link(part.path, directory / "parts" / name)
-        for name in (KERNEL, INITRAMFS, RUNTIME):
-            files.link(parts[name].path, jail / name)
-        files.clone(source.file(DISK).path, jail / DISK, self.description.uid)
-        if cold:
-            files.make_empty(self._base, self.description.shape.memory_mib * 2**20)
-        else:
-            files.link(source.file(MEMORY).path, self._base)
 
     def _copy_disk(self, draft: Path) -> None:
         size = self.description.disk_bytes

@@ -120,7 +120,7 @@ class Pool:
             # Brings in the pages that a first command needs, and under emulation their code.
             async with within(_WARM_UP_TIMEOUT_S):
                 await scripts.run(machine.guest, ":", scripts.Transcript(), user=environment.user)
-            await machine.freeze()
+            await machine.park()
             if self._stocks.get(stock.checkpoint.id) is stock:
                 stock.ready.append(machine)
                 return

@@ -1,8 +1,8 @@
 """What the engine remembers. Stored as JSON: add fields with defaults, and never rename one."""
 
+import base64
 import enum
 import secrets
-import string
 import uuid
 
 import msgspec
@@ -15,9 +15,7 @@ MIN_MEMORY_MIB = 128
 
 def new_id(prefix: str = "") -> str:
     """Ids go into host names and paths, so they hold only lower-case letters and digits."""
-    return prefix + "".join(
-        secrets.choice(string.ascii_lowercase + string.digits) for _ in range(20)
-    )
+    return prefix + base64.b32encode(secrets.token_bytes(15))[:20].decode().lower()
 
 
 class Shape(msgspec.Struct, frozen=True):

@@ -143,37 +143,53 @@ async def answer_unary(rpc: Rpc, method: UnaryMethod, send: Send) -> None:
 
 
 async def answer_stream(rpc: Rpc, method: StreamMethod, send: Send) -> None:
-    last_sent, end = 0.0, {}
-
-    async def emit(message: object, flag: int = 0) -> None:
-        nonlocal last_sent
-        if not last_sent:
-            await bodies.begin(send, 200, [(b"content-type", _STREAM_TYPE.encode())])
-        last_sent = time.monotonic()
-        await bodies.write(send, envelope(message, flag), last=flag == END)
-
-    async def keep_alive(interval_s: float) -> None:
-        while True:
-            await asyncio.sleep(last_sent + interval_s - time.monotonic())
-            if time.monotonic() - last_sent >= interval_s - 0.01:
-                await emit(method.keepalive)
-
+    stream, end = _Stream(send, method.keepalive), {}
     try:
         _require_type(rpc, _STREAM_TYPE)
-        interval_s = min(max(rpc.number("keepalive-ping-interval", 0) or _KEEPALIVE_S, 1), 3600)
-        async with contextlib.AsyncExitStack() as stack:
-            await stack.enter_async_context(rpc.deadline)
+        asked_s = rpc.number("keepalive-ping-interval", 0)
+        stream.interval_s = min(max(asked_s or _KEEPALIVE_S, 1), 3600)
+        async with rpc.deadline, contextlib.aclosing(method.events(rpc)) as messages:
             rpc.limit_to(rpc.remaining_s)
-            async for message in await stack.enter_async_context(
-                contextlib.aclosing(method.events(rpc))
-            ):
-                first = not last_sent
-                await emit(message)
-                if first and method.keepalive:
-                    stack.callback(asyncio.create_task(keep_alive(interval_s)).cancel)
+            async for message in messages:
+                await stream.emit(message)
     except _FAILURES as error:
         end = {"error": _describe(error)}
-    await emit(end, END)
+    finally:
+        stream.stop_keeping_alive()
+    await stream.emit(end, END)
+
+
+class _Stream:
+    """From its first message on, it is never silent for longer than `interval_s`."""
+
+    def __init__(self, send: Send, keepalive: object) -> None:
+        self._send, self._keepalive = send, keepalive
+        self.interval_s: float = _KEEPALIVE_S
+        self._last_sent = 0.0
+        # A timer until the first ping is due: most streams end sooner, and a task costs more.
+        self._pinging: asyncio.TimerHandle | asyncio.Task[None] | None = None
+
+    async def emit(self, message: object, flag: int = 0) -> None:
+        if not self._last_sent:
+            await bodies.begin(self._send, 200, [(b"content-type", _STREAM_TYPE.encode())])
+            if self._keepalive and flag != END:
+                loop = asyncio.get_running_loop()
+                self._pinging = loop.call_later(self.interval_s, self._start_pinging)
+        self._last_sent = time.monotonic()
+        await bodies.write(self._send, envelope(message, flag), last=flag == END)
+
+    def stop_keeping_alive(self) -> None:
+        if self._pinging:
+            self._pinging.cancel()
+
+    def _start_pinging(self) -> None:
+        self._pinging = asyncio.create_task(self._ping())
+
+    async def _ping(self) -> None:
+        while True:
+            if time.monotonic() - self._last_sent >= self.interval_s - 0.01:
+                await self.emit(self._keepalive)
+            await asyncio.sleep(self._last_sent + self.interval_s - time.monotonic())
 
 
 async def _encode_listing(listing: Listing) -> AsyncGenerator[bytes]:

@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import socket
 import struct
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterator
 from typing import Any
 
+from engine.connecting import connect
 from engine.errors import (
     EngineError,
     GuestRefusal,
@@ -54,12 +55,13 @@ class Guest:
     async def call(
         self, request: wire.Message, expected: type[Reply], timeout_s: float = CALL_TIMEOUT_S
     ) -> Reply:
-        async with within(timeout_s), self._channel() as channel:
-            await channel.send(request)
-            try:
-                return await channel.receive(expected)
-            except GuestRefusal as error:
-                refusal = error  # Raised outside, since the channel is still good.
+        async with within(timeout_s):
+            with self._using(await self._take()) as channel:
+                await channel.send(request)
+                try:
+                    return await channel.receive(expected)
+                except GuestRefusal as error:
+                    refusal = error  # Raised outside, since the channel is still good.
         raise refusal
 
     async def sequence(
@@ -67,7 +69,7 @@ class Guest:
     ) -> AsyncGenerator[Reply]:
         """Yield the replies that come before `Done`."""
         kinds: tuple[type, ...] = (wire.Done, *expected)
-        async with self._channel() as channel:
+        with self._using(await self._take()) as channel:
             await channel.send(request)
             while True:
                 async with within(idle_s):
@@ -78,7 +80,7 @@ class Guest:
 
     async def follow(self, request: wire.Start | wire.Attach) -> AsyncGenerator[ProcessEvent]:
         """Yield a process's events. Asking for the next one acknowledges the last."""
-        async with self._channel() as channel:
+        with self._using(await self._take()) as channel:
             async with within(CALL_TIMEOUT_S):
                 await channel.send(request)
                 started = await channel.receive(wire.Started)
@@ -94,7 +96,7 @@ class Guest:
     async def write_file(
         self, request: wire.WriteFile, content: AsyncIterable[bytes]
     ) -> wire.Entry:
-        async with self._channel() as channel:
+        with self._using(await self._take()) as channel:
             await channel.send(request)
             reply = asyncio.create_task(channel.receive(wire.Entry))  # A failure may come early.
             try:
@@ -145,9 +147,8 @@ class Guest:
             return type(self._ended)(*self._ended.args)
         return GuestUnavailable("the connection to the sandbox broke")
 
-    @contextlib.asynccontextmanager
-    async def _channel(self) -> AsyncIterator[Channel]:
-        channel = await self._take()
+    @contextlib.contextmanager
+    def _using(self, channel: Channel) -> Iterator[Channel]:
         try:
             yield channel
         except BaseException:
@@ -204,7 +205,7 @@ class Guest:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             # A lingering socket would keep its namespace alive long after the VM.
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
-            await asyncio.get_running_loop().sock_connect(sock, (wire.GUEST_ADDRESS, port))
+            await connect(sock, wire.GUEST_ADDRESS, port)
         except BaseException:
             sock.close()
             raise
@@ -218,12 +219,23 @@ class Guest:
             channel.writer.transport.abort()
 
 
-@contextlib.asynccontextmanager
-async def within(seconds: float | None) -> AsyncIterator[None]:
-    try:
-        async with asyncio.timeout(seconds):
-            yield
-    except TimeoutError:
+class within:
+    """Like `asyncio.timeout`, but it blames the guest."""
+
+    def __init__(self, seconds: float | None) -> None:
+        self._seconds, self._timeout = seconds, asyncio.timeout(seconds)
+
+    async def __aenter__(self) -> None:
+        await self._timeout.__aenter__()
+
+    async def __aexit__(self, *failure: Any) -> None:
+        try:
+            await self._timeout.__aexit__(*failure)
+        except TimeoutError:
+            pass
+        else:
+            if not isinstance(failure[1], TimeoutError):
+                return
         raise GuestUnresponsive(
-            f"the sandbox's daemon did not answer within {seconds:g} s"
+            f"the sandbox's daemon did not answer within {self._seconds:g} s"
         ) from None

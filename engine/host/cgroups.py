@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from engine.errors import HostError
-from engine.host.syscalls import write_setting
+from engine.host.syscalls import read_setting, write_setting
 
 _CONTROLLERS = ("cpu", "memory", "pids")
 _PERIOD_US = 100_000
@@ -81,6 +81,15 @@ class Cgroup:
         for path in self._directories:
             write_setting(f"{path}/cgroup.procs", pid)
 
+    def entrances(self) -> list[str]:
+        """The files that a process with one thread writes 0 to, to join.
+
+        Moving a whole process waits out an RCU grace period, tens of milliseconds. On v1, a thread
+        that moves itself does not.
+        """
+        name = "cgroup.procs" if self._unified else "tasks"
+        return [f"{path}/{name}" for path in self._directories]
+
     def pids(self) -> set[int]:
         found: set[int] = set()
         for path in self._directories:
@@ -98,8 +107,8 @@ class Cgroup:
 
     def cpu_seconds(self) -> float:
         if self._unified:
-            return int((self._paths["cpu"] / "cpu.stat").read_text().split()[1]) / 1e6
-        return int((self._paths["cpuacct"] / "cpuacct.usage").read_text()) / 1e9
+            return int(read_setting(f"{self._paths['cpu']}/cpu.stat").split()[1]) / 1e6
+        return int(read_setting(f"{self._paths['cpuacct']}/cpuacct.usage")) / 1e9
 
     def destroy(self) -> None:
         """Kill whatever is inside and remove the group. Safe to repeat."""

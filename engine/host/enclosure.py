@@ -10,15 +10,22 @@ import stat
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from engine.errors import HostError
 from engine.host.cgroups import Cgroup
 from engine.host.console import Console
 from engine.host.network import NetworkNamespace
+from engine.host.syscalls import read_setting
 
-# Waits until it is in its cgroup. If the server dies first it exits, so no VMM is ever untracked.
-_GATE = ("/bin/sh", "-c", 'read -r _ && exec "$@" </dev/null', "sh")
+# Joins its cgroup or exits, so no VMM is ever untracked, whenever the server dies.
+_GATE = 'while [ "$1" != -- ]; do echo 0 > "$1" || exit; shift; done; shift; exec "$@"'
 _EXIT_WAIT_S = 5
+
+
+class Program(NamedTuple):
+    argv: Sequence[str]
+    pass_fds: Sequence[int] = ()
 
 
 class Enclosure:
@@ -42,15 +49,16 @@ class Enclosure:
         self._network = NetworkNamespace.create(self.uid)
 
     async def launch(
-        self, argv: Sequence[str], *, forks: bool = False, pass_fds: Sequence[int] = ()
+        self, program: contextlib.AbstractContextManager[Program], *, forks: bool = False
     ) -> None:
-        """Start the VMM. With `forks`, the program leaves the VMM running and exits."""
+        """Start the VMM. `program` is entered in a thread, so it may block. With `forks`, it
+        leaves the VMM running and exits."""
         self._console = Console(self.directory / "console")
-        child = self._child = await asyncio.to_thread(self._spawn, argv, pass_fds)
+        child = self._child = await asyncio.to_thread(self._spawn, program)
         if not forks:
             self._watch(child.pid, os.pidfd_open(child.pid))
         elif await asyncio.to_thread(child.wait) or not self._watch_member():
-            raise HostError(f"{Path(argv[0]).name} did not start the VMM")
+            raise HostError("the VMM did not start")
 
     def adopt(self) -> bool:
         """Take over the VMM that an earlier server left here, if it still runs."""
@@ -95,13 +103,13 @@ class Enclosure:
 
     def is_stopped(self) -> bool:
         with contextlib.suppress(OSError):
-            return Path(f"/proc/{self.pid}/stat").read_bytes().rpartition(b") ")[2][:1] == b"T"
+            return read_setting(f"/proc/{self.pid}/stat").rpartition(b") ")[2][:1] == b"T"
         return False
 
-    def kill(self) -> None:
+    def kill(self, number: int = signal.SIGKILL) -> None:
         if self._pidfd is not None:
             with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+                signal.pidfd_send_signal(self._pidfd, number)
 
     def release(self) -> None:
         """Close our descriptors, and leave the VMM as it is."""
@@ -125,14 +133,16 @@ class Enclosure:
         self.release()
         await asyncio.to_thread(remove)
 
-    def _spawn(self, argv: Sequence[str], pass_fds: Sequence[int]) -> subprocess.Popen[bytes]:
+    def _spawn(
+        self, program: contextlib.AbstractContextManager[Program]
+    ) -> subprocess.Popen[bytes]:
         # Also open for reading, so that writes neither block nor fail while no server listens.
         console = os.open(self.directory / "console", os.O_RDWR | os.O_NONBLOCK)
         try:
-            with self.network.entered():
-                child = subprocess.Popen(
-                    [*_GATE, *argv],
-                    stdin=subprocess.PIPE,
+            with program as (argv, pass_fds), self.network.entered():
+                return subprocess.Popen(
+                    ["/bin/sh", "-c", _GATE, "sh", *self.cgroup.entrances(), "--", *argv],
+                    stdin=subprocess.DEVNULL,
                     stdout=console,
                     stderr=console,
                     cwd=self.jail,
@@ -142,15 +152,6 @@ class Enclosure:
                 )
         finally:
             os.close(console)
-        assert child.stdin
-        try:
-            with child.stdin:
-                self.cgroup.add(child.pid)
-                child.stdin.write(b"\n")
-        except OSError:
-            child.wait()
-            raise
-        return child
 
     def _watch_member(self) -> bool:
         members = self.cgroup.pids()

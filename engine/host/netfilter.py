@@ -26,15 +26,18 @@ def generation() -> bytes:
 
 def record() -> list[bytes]:
     """Return the messages that make this thread's rules again. They may use no sets."""
-    messages = []
+    found = []
     with _socket() as sock:
         for making, attributes in _DEFINING.items():
             sock.send(_message(_SUBSYSTEM << 8 | making + 1, _DUMP, _ANY_FAMILY))
             for reply in _replies(sock):
                 body = reply[:1] + bytes(3) + _only(attributes, reply[4:])
-                flags = _CREATE_AND_APPEND | _ACKNOWLEDGE
-                messages.append(_message(_SUBSYSTEM << 8 | making, flags, body))
-    return messages
+                found.append((_SUBSYSTEM << 8 | making, body))
+    # Errors are always reported, and in order, so one acknowledgement speaks for all.
+    return [
+        _message(kind, _CREATE_AND_APPEND | (_ACKNOWLEDGE if number == len(found) else 0), body)
+        for number, (kind, body) in enumerate(found, 1)
+    ]
 
 
 def replay(messages: list[bytes]) -> None:
@@ -44,9 +47,7 @@ def replay(messages: list[bytes]) -> None:
         sock.send(
             b"".join([_message(_BATCH_BEGIN, 0, batch), *messages, _message(_BATCH_END, 0, batch)])
         )
-        replies = _replies(sock)
-        for _ in messages:
-            next(replies)
+        next(_replies(sock))
 
 
 def _socket() -> socket.socket:

@@ -51,6 +51,15 @@ def punch_hole(fd: int, offset: int, length: int) -> None:
     _check(_libc.fallocate(fd, _PUNCH_HOLE_KEEP_SIZE, ctypes.c_long(offset), ctypes.c_long(length)))
 
 
+def read_setting(path: str) -> bytes:
+    """The start of a file in /proc or /sys."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(fd, 4096)
+    finally:
+        os.close(fd)
+
+
 def write_setting(path: str, value: object) -> None:
     """For /proc and /sys. A Python file object would cost several times the system calls."""
     fd = os.open(path, os.O_WRONLY)

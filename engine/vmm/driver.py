@@ -21,12 +21,14 @@ SAVE_TIMEOUT_S = 600
 class Driver(Protocol):
     """Drivers keep no state, so they can also drive a VMM that an earlier server started.
 
-    Before `boot` or `restore`, the jail holds the disk, kernel, initramfs and runtime drive under
-    their names in a checkpoint, and the enclosure's `parts` directory holds all the parts.
+    Before `boot` or `restore`, the jail holds the disk and runtime drive under their names in a
+    checkpoint, and before `boot` the kernel and initramfs too. The enclosure's `parts` directory
+    holds all the parts.
     """
 
     name: str
     emulated: bool
+    polls_when_frozen: bool
     overhead_mib: int
 
     def jail(self, directory: Path) -> Path: ...

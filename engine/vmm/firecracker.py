@@ -1,10 +1,11 @@
 """Firecracker under its jailer."""
 
 import asyncio
+import contextlib
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import h11
@@ -12,7 +13,7 @@ import h11
 from engine.architecture import architecture
 from engine.errors import HostError
 from engine.host import tools
-from engine.host.enclosure import Enclosure
+from engine.host.enclosure import Enclosure, Program
 from engine.host.network import GUEST_MAC, TAP
 from engine.records import Shape
 from engine.store import files
@@ -37,6 +38,7 @@ def firecracker_version(program: Path) -> tuple[int, ...]:
 class Firecracker:
     name = "firecracker"
     emulated = False
+    polls_when_frozen = False
     overhead_mib = 256
 
     def jail(self, directory: Path) -> Path:
@@ -49,10 +51,7 @@ class Firecracker:
             await _request(enclosure, "PUT", path, body)
 
     async def restore(self, enclosure: Enclosure, checkpoint: Checkpoint) -> None:
-        # Read-only links, so that all clones share one copy in the page cache.
-        for name in (MEMORY, STATE):
-            await asyncio.to_thread(files.link, checkpoint.file(name).path, enclosure.jail / name)
-        await _launch(enclosure)
+        await _launch(enclosure, [checkpoint.file(name).path for name in (MEMORY, STATE)])
         assert checkpoint.manifest.platform
         body = load_request(checkpoint.manifest.platform.vmm_version)
         await _request(enclosure, "PUT", "/snapshot/load", body)
@@ -137,7 +136,10 @@ def save_request(*, diff: bool) -> dict[str, object]:
     return {"snapshot_type": kind, "snapshot_path": _NEXT_STATE, "mem_file_path": _NEXT_MEMORY}
 
 
-async def _launch(enclosure: Enclosure) -> None:
+@contextlib.contextmanager
+def _program(enclosure: Enclosure, inputs: Sequence[Path]) -> Iterator[Program]:
+    for path in inputs:  # Read-only links, so that all clones share one copy in the page cache.
+        files.link(path, enclosure.jail / path.name)
     directory, uid = enclosure.directory, str(enclosure.uid)
     # It starts inside its cgroup and network namespace, so the jailer need join neither.
     # fmt: off
@@ -151,7 +153,11 @@ async def _launch(enclosure: Enclosure) -> None:
         "--", "--api-sock", _SOCKET, "--level", "Error",
     ]
     # fmt: on
-    await enclosure.launch(argv, forks=True)
+    yield Program(argv)
+
+
+async def _launch(enclosure: Enclosure, inputs: Sequence[Path] = ()) -> None:
+    await enclosure.launch(_program(enclosure, inputs), forks=True)
     async with asyncio.timeout(CONTROL_TIMEOUT_S):
         while not enclosure.exited.done():
             try:

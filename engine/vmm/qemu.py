@@ -6,16 +6,15 @@ import logging
 import os
 import re
 import socket
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import cast
 
 from qemu.qmp import ExecuteError, QMPClient, QMPError
 
 from engine.architecture import architecture
 from engine.errors import HostError
 from engine.host import hardware, tools
-from engine.host.enclosure import Enclosure
+from engine.host.enclosure import Enclosure, Program
 from engine.host.network import GUEST_MAC
 from engine.records import Shape
 from engine.store import files
@@ -53,41 +52,45 @@ class Qemu:
 
     name = "qemu"
     emulated = True
+    polls_when_frozen = True  # For a timer that was about to fire, on a clock that stands still.
     overhead_mib = 512
 
     def jail(self, directory: Path) -> Path:
         return directory / "jail"
 
     async def boot(self, enclosure: Enclosure, shape: Shape) -> None:
-        files.make_empty(enclosure.jail / MEMORY, shape.memory_mib * 2**20, enclosure.uid)
-        arguments = f"{KERNEL_ARGUMENTS} {await asyncio.to_thread(emulated_kernel_arguments)}"
-        await _launch(
-            enclosure, shape, ["-kernel", KERNEL, "-initrd", INITRAMFS, "-append", arguments]
-        )
+        @contextlib.contextmanager
+        def program() -> Iterator[Program]:
+            files.make_empty(enclosure.jail / MEMORY, shape.memory_mib * 2**20, enclosure.uid)
+            arguments = f"{KERNEL_ARGUMENTS} {emulated_kernel_arguments()}"
+            source = ["-kernel", KERNEL, "-initrd", INITRAMFS, "-append", arguments]
+            with _program(enclosure, shape, source) as ready:
+                yield ready
+
+        await enclosure.launch(program())
 
     async def restore(self, enclosure: Enclosure, checkpoint: Checkpoint) -> None:
-        def prepare() -> bytes:
+        @contextlib.contextmanager
+        def program() -> Iterator[Program]:
             # A clone and not a link, since QEMU opens the file for writing.
             files.clone(checkpoint.file(MEMORY).path, enclosure.jail / MEMORY, enclosure.uid)
-            return checkpoint.file(STATE).path.read_bytes()
+            state.extend(checkpoint.file(STATE).path.read_bytes())
+            shape, fd = checkpoint.manifest.shape, theirs.fileno()
+            with _program(enclosure, shape, ["-incoming", f"fd:{fd}"], [fd]) as ready:
+                yield ready
 
-        state = await asyncio.to_thread(prepare)
+        loop, state = asyncio.get_running_loop(), bytearray()
         ours, theirs = socket.socketpair()
         with ours:
             with theirs:
-                incoming = ["-incoming", f"fd:{theirs.fileno()}"]
-                await _launch(enclosure, checkpoint.manifest.shape, incoming, [theirs.fileno()])
+                await enclosure.launch(program())
             ours.setblocking(False)
             async with asyncio.timeout(CONTROL_TIMEOUT_S):
-                await asyncio.get_running_loop().sock_sendall(ours, state)
-        # A packet sent before the guest runs is lost, and TCP waits a second to send it again.
-        async with _monitor(enclosure, "load the saved state") as monitor:
-            with monitor.listener("RESUME") as resumed:
-                while not cast(dict[str, object], await monitor.execute("query-status"))["running"]:
-                    with contextlib.suppress(TimeoutError):  # No event tells of its death.
-                        async with asyncio.timeout(0.1):
-                            await resumed.get()
-                            return
+                await loop.sock_sendall(ours, state)
+                ours.shutdown(socket.SHUT_WR)
+                # A packet sent before the guest runs is lost, and TCP waits a second to send it
+                # again. QEMU closes its end once the guest runs, or the state has failed to load.
+                await loop.sock_recv(ours, 1)
 
     async def freeze(self, enclosure: Enclosure) -> None:
         await _execute(enclosure, "stop")
@@ -112,10 +115,12 @@ class Qemu:
         await asyncio.to_thread(copy_out)
 
 
-async def _launch(
+@contextlib.contextmanager
+def _program(
     enclosure: Enclosure, shape: Shape, source: Sequence[str], pass_fds: Sequence[int] = ()
-) -> None:
+) -> Iterator[Program]:
     uid = enclosure.uid
+    machine = f"{architecture().qemu_machine},memory-backend=ram,mem-merge=off,suppress-vmdesc=on"
     memory = f"memory-backend-file,id=ram,size={shape.memory_mib}M,mem-path={MEMORY},share=off"
     with _control_listener(enclosure.jail) as control, enclosure.network.open_tap() as tap:
         # fmt: off
@@ -128,7 +133,7 @@ async def _launch(
             # With a thread for each vCPU, QEMU 7 can run stale code after the guest's kernel
             # patches itself, which panics it.
             "-accel", "tcg,thread=single,tb-size=128",
-            "-machine", f"{architecture().qemu_machine},memory-backend=ram,mem-merge=off",
+            "-machine", machine,
             "-cpu", architecture().qemu_cpu, "-smp", str(shape.vcpus),
             "-m", f"{shape.memory_mib}M", "-object", memory,
             # Saved device state has no such section.
@@ -147,7 +152,7 @@ async def _launch(
             *source,
         ]
         # fmt: on
-        await enclosure.launch(argv, pass_fds=[control.fileno(), tap.fileno(), *pass_fds])
+        yield Program(argv, [control.fileno(), tap.fileno(), *pass_fds])
 
 
 def _control_listener(jail: Path) -> socket.socket:
@@ -162,21 +167,15 @@ def _control_listener(jail: Path) -> socket.socket:
 async def _execute(
     enclosure: Enclosure, command: str, arguments: Mapping[str, object] | None = None
 ) -> None:
-    async with _monitor(enclosure, command) as monitor:
-        await monitor.execute(command, arguments)
-
-
-@contextlib.asynccontextmanager
-async def _monitor(enclosure: Enclosure, step: str) -> AsyncIterator[QMPClient]:
     monitor = QMPClient()
     try:
         async with asyncio.timeout(CONTROL_TIMEOUT_S):
             await monitor.connect(enclosure.connect_unix(_SOCKET))
-            yield monitor
+            await monitor.execute(command, arguments)
     except ExecuteError as error:
-        raise HostError(f"QEMU refused to {step}: {error}") from error
+        raise HostError(f"QEMU refused to {command}: {error}") from error
     except (QMPError, EOFError, OSError) as error:
-        raise HostError(f"QEMU did not answer when asked to {step}: {error!r}") from error
+        raise HostError(f"QEMU did not answer when asked to {command}: {error!r}") from error
     finally:
         with contextlib.suppress(QMPError, EOFError, OSError):
             await monitor.disconnect()

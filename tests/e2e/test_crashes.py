@@ -13,7 +13,6 @@ from tests.support.waiting import eventually
 
 START = [
     "start.recorded",
-    "start.enclosed",
     "start.furnished",
     "start.launched",
     "start.introduced",

@@ -5,6 +5,7 @@ import socket
 import time
 from typing import Literal
 
+from engine.connecting import connect
 from engine.egress.gateway import sockets
 from engine.egress.gateway.requests import Refused
 from engine.egress.gateway.resolver import LookupFailed
@@ -83,7 +84,7 @@ async def _connect(address: str, port: int, timeout_s: float) -> socket.socket:
     sock = sockets.prepare(socket.socket())
     try:
         async with asyncio.timeout(timeout_s):
-            await asyncio.get_running_loop().sock_connect(sock, (address, port))
+            await connect(sock, address, port)
     except BaseException:
         sock.close()
         raise
