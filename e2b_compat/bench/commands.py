@@ -2,8 +2,11 @@
 
 import contextlib
 import json
+import os
 import shlex
+import statistics
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,36 +14,44 @@ from e2b import Sandbox
 
 from e2b_compat.bench.rig import PATIENCE_S, Rig, Timings, cpu_seconds, timed
 
-ROUNDS, PER_ROUND = 5, 20
+# A host's speed drifts, so what is measured and its baseline take many short turns.
+ROUNDS, PER_ROUND, WARM_UPS = 15, 8, 2
+PLOTS = 5
 IDLE_SANDBOXES = 100
 _IDLE_WINDOW_S = 10
-_SPAWNS = f"""
-import os, time
-times = []
-for _ in range({PER_ROUND} + 3):
-    began = time.perf_counter()
+_SPAWN = """
+import os
+def once():
     os.waitpid(os.posix_spawn("/bin/bash", ["/bin/bash", "-l", "-c", "true"], os.environ), 0)
-    times.append(time.perf_counter() - began)
-print(times[3:])
+def settle():
+    pass
 """
-_CELLS = f"""
-import glob, time, jupyter_client
+_CELL = """
+import glob, jupyter_client
 client = jupyter_client.BlockingKernelClient()
 client.load_connection_file(glob.glob("/run/interpreter/*.json")[0])
 client.start_channels(hb=False, stdin=False)
 client.wait_for_ready()
-times = []
-for _ in range({PER_ROUND} + 3):
-    began = time.perf_counter()
+def once():
     request = client.execute("1")
     while True:
         message = client.get_iopub_msg()
         ours = message["parent_header"].get("msg_id") == request
         if ours and message["content"].get("execution_state") == "idle":
-            break
-    times.append(time.perf_counter() - began)
+            return
+def settle():
     client.get_shell_msg()
-print(times[3:])
+"""
+_A_ROUND_FOR_EACH_LINE = f"""
+import sys, time
+for _ in sys.stdin:
+    times = []
+    for _ in range({WARM_UPS + PER_ROUND}):
+        began = time.perf_counter()
+        once()
+        times.append(time.perf_counter() - began)
+        settle()
+    print(times[{WARM_UPS}:], flush=True)
 """
 _SERVICE = "code_interpreter.servic[e]$"
 _PLOT = "import matplotlib.pyplot as plt; plt.plot([1, 2, 3], [2, 1, 3]); plt.show()"
@@ -48,20 +59,41 @@ _PLOT = "import matplotlib.pyplot as plt; plt.plot([1, 2, 3], [2, 1, 3]); plt.sh
 
 def command(rig: Rig) -> Timings:
     rig.serve(pool_size=0)
-    timings = Timings([], [])
+    timings = Timings([], [], {})
+    with rig.create() as sandbox:
+        inside = _inside(sandbox, _SPAWN, "user")
+        for _ in range(ROUNDS):
+            timings.baseline.extend(next(inside))
+            timings.measured.extend(_commands(sandbox))
+        pids = {"sdk": os.getpid(), "server": rig.pid, "vm": _vmm_pids(rig.config.data_dir)[0]}
+        before = {name: cpu_seconds(pid) for name, pid in pids.items()}
+        count = len(_commands(sandbox, ROUNDS)) + WARM_UPS
+        for name, pid in pids.items():
+            timings.extra[f"{name}_cpu_ms"] = (cpu_seconds(pid) - before[name]) / count * 1000
+    return timings
+
+
+def beside_a_refill(rig: Rig) -> dict[str, float]:
+    """A live sandbox's commands while the pool is full, and while it is being refilled."""
+    quiet, busy = [], []
     with rig.create() as sandbox:
         for _ in range(ROUNDS):
-            timings.baseline.extend(_inside(sandbox, _SPAWNS, "user"))
-            timings.measured.extend(_commands(sandbox))
-    return timings
+            rig.await_pool()
+            quiet.extend(_commands(sandbox))
+            rig.create().kill()
+            while not rig.pool_is_full():
+                busy.extend(_commands(sandbox))
+    return {
+        "command_with_a_full_pool_ms": statistics.median(quiet) * 1000,
+        "command_during_a_refill_ms": statistics.median(busy) * 1000,
+    }
 
 
 def scale(rig: Rig) -> Timings:
     rig.stop()  # A new server has no freed memory that would hide its growth.
     rig.serve(pool_size=0)
-    with contextlib.ExitStack() as stack:
-        sandbox = stack.enter_context(rig.create())
-        baseline = _commands(sandbox, ROUNDS)
+    with rig.create() as sandbox:
+        baseline = _commands(sandbox, 3 * ROUNDS)
         server_kib = _kib(rig.pid, "Rss")
         with contextlib.ExitStack() as crowd:
             for _ in range(IDLE_SANDBOXES - 1):
@@ -76,28 +108,30 @@ def scale(rig: Rig) -> Timings:
                 "idle_sandbox_mib": sum(_kib(pid, "Pss") for pid in vmms) / len(vmms) / 1024,
                 "idle_sandbox_percent_of_a_cpu": idle_s / _IDLE_WINDOW_S / len(vmms) * 100,
             }
-            measured = _commands(sandbox, ROUNDS)
-        return Timings(measured, baseline + _commands(sandbox, ROUNDS), extra)
+            measured = _commands(sandbox, 6 * ROUNDS)
+        time.sleep(_IDLE_WINDOW_S)  # For the kernel to finish removing them.
+        return Timings(measured, baseline + _commands(sandbox, 3 * ROUNDS), extra)
 
 
 def run_code(rig: Rig) -> Timings:
     rig.serve(pool_size=0)
     timings = Timings([], [])
     with _interpreter() as sandbox:
-        for _ in range(3):
-            times = [timed(lambda: sandbox.run_code("1")) for _ in range(PER_ROUND + 3)]
-            timings.measured.extend(times[3:])
+        inside = _inside(sandbox, _CELL, "root")
+        for _ in range(ROUNDS):
             # Stopped, so that taking in these cells' output does not slow the baseline.
             sandbox.commands.run(f"pkill -STOP -f '{_SERVICE}'", user="root")
-            timings.baseline.extend(_inside(sandbox, _CELLS, "root"))
+            timings.baseline.extend(next(inside))
             sandbox.commands.run(f"pkill -CONT -f '{_SERVICE}'", user="root")
+            times = [timed(lambda: sandbox.run_code("1")) for _ in range(WARM_UPS + PER_ROUND)]
+            timings.measured.extend(times[WARM_UPS:])
     return timings
 
 
 def first_plot(rig: Rig) -> Timings:
     rig.serve(pool_size=2)
     timings = Timings([], [])
-    for _ in range(ROUNDS):
+    for _ in range(PLOTS):
         with _interpreter() as sandbox:
             timings.measured.append(_plot(sandbox))
             _plot(sandbox)
@@ -120,12 +154,23 @@ def _interpreter() -> Any:
 
 
 def _commands(sandbox: Sandbox, rounds: int = 1) -> list[float]:
-    return [timed(lambda: sandbox.commands.run("true")) for _ in range(rounds * PER_ROUND + 3)][3:]
+    count = WARM_UPS + rounds * PER_ROUND
+    return [timed(lambda: sandbox.commands.run("true")) for _ in range(count)][WARM_UPS:]
 
 
-def _inside(sandbox: Sandbox, program: str, user: str) -> list[float]:
-    result = sandbox.commands.run(f"python3 -c {shlex.quote(program)}", user=user, timeout=0)
-    return list(map(float, json.loads(result.stdout)))
+def _inside(sandbox: Sandbox, functions: str, user: str) -> Iterator[list[float]]:
+    """Yield a round of the times that `once` takes in the guest. It runs only when asked."""
+    program = f"python3 -c {shlex.quote(functions + _A_ROUND_FOR_EACH_LINE)}"
+    process = sandbox.commands.run(program, background=True, stdin=True, user=user, timeout=0)
+    sandbox.commands.send_stdin(process.pid, "\n")
+    printed = ""
+    for stdout, _, _ in process:
+        printed += stdout or ""
+        if printed.endswith("\n"):
+            yield json.loads(printed)
+            printed = ""
+            sandbox.commands.send_stdin(process.pid, "\n")
+    process.wait()  # Raises, with the reason for its end.
 
 
 def _vmm_pids(data_dir: Path) -> list[int]:

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from e2b import Sandbox
 
 import engine
+from e2b_compat.bench import commands
 from e2b_compat.bench.rig import PATIENCE_S, Rig, Timings, timed
 from e2b_compat.credentials import DEFAULT_TEAM
 
@@ -16,7 +17,9 @@ SETTLE_S = 0.3  # For the last VM's removal, which the kernel finishes in the ba
 
 def create_warm(rig: Rig) -> Timings:
     rig.serve(pool_size=2)
-    return _creates(rig)
+    timings = _creates(rig)
+    timings.extra.update(commands.beside_a_refill(rig))
+    return timings
 
 
 def create_cold(rig: Rig) -> Timings:

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 
 from e2b_compat.bench.rig import Rig, Timings, cpu_seconds
 
-ROUNDS = 5
-_REQUESTS, _COMMANDS, _CREATES = 200, 40, 4
+ROUNDS = 11
+_REQUESTS, _COMMANDS, _CREATES = 400, 40, 4
 _GAP_S = 0.02
 
 

@@ -92,10 +92,12 @@ class Rig(contextlib.ExitStack):
             self._server.wait()
         self._server = None
 
+    def pool_is_full(self) -> bool:
+        templates = self.client.get("/built-in-templates") if self._pool_size else []
+        return all(each["pooled"] >= self._pool_size for each in templates)
+
     def await_pool(self) -> None:
-        while self._pool_size and any(
-            each["pooled"] < self._pool_size for each in self.client.get("/built-in-templates")
-        ):
+        while not self.pool_is_full():
             time.sleep(0.25)
 
     def create(self, **options: Any) -> Sandbox:

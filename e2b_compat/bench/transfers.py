@@ -6,7 +6,7 @@ import engine
 from e2b_compat.bench.origin import ADDRESS, BLOCK, MIB, NAME
 from e2b_compat.bench.rig import PATIENCE_S, Rig, Timings, timed
 
-ROUNDS = 3
+ROUNDS, SHORT_ROUNDS = 3, 11
 _PATH, _PORT = "/home/user/bulk", 9000
 _SOCAT = "socat -u -b 262144"
 _LISTEN = f"TCP-LISTEN:{_PORT},reuseaddr"
@@ -56,15 +56,16 @@ def download(rig: Rig) -> Timings:
 
 
 def egress(rig: Rig) -> Timings:
-    return _fetches(rig, f"http://{ADDRESS}/", {})
+    return _fetches(rig, f"http://{ADDRESS}/", {}, SHORT_ROUNDS)
 
 
 def egress_tls(rig: Rig) -> Timings:
     only_that_name = {"allow_out": [NAME], "deny_out": ["0.0.0.0/0"]}
-    return _fetches(rig, f"-k --resolve {NAME}:443:{ADDRESS} https://{NAME}/", only_that_name)
+    target = f"-k --resolve {NAME}:443:{ADDRESS} https://{NAME}/"
+    return _fetches(rig, target, only_that_name, ROUNDS)
 
 
-def _fetches(rig: Rig, target: str, network: dict[str, list[str]]) -> Timings:
+def _fetches(rig: Rig, target: str, network: dict[str, list[str]], rounds: int) -> Timings:
     def seconds(printed: str) -> float:
         size, taken = printed.split()
         _require_whole(int(size))
@@ -79,7 +80,7 @@ def _fetches(rig: Rig, target: str, network: dict[str, list[str]]) -> Timings:
         vm.listener() as tap,
         rig.origin.serving(tap),
     ):
-        for _ in range(ROUNDS):
+        for _ in range(rounds):
             timings.measured.append(seconds(sandbox.commands.run(curl, timeout=0).stdout))
             timings.baseline.append(seconds(rig.runner.run(vm.run(curl))))
     return timings

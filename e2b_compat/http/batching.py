@@ -8,7 +8,7 @@ _MAX_HELD_BYTES = 16 * 1024
 class BatchedWrites:
     """Stands in for a transport. Nothing is held past the event loop's current turn."""
 
-    def __init__(self, transport: asyncio.Transport) -> None:
+    def __init__(self, transport: asyncio.WriteTransport) -> None:
         self._transport, self._held = transport, b""
         self.is_closing = transport.is_closing
 

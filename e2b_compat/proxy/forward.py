@@ -11,6 +11,7 @@ from starlette.types import Send
 from e2b_compat.credentials import same
 from e2b_compat.envd_api.access import authorize
 from e2b_compat.http import bodies
+from e2b_compat.http.batching import BatchedWrites
 from e2b_compat.http.errors import Abort, ApiError, sandbox_not_found
 from e2b_compat.http.protocol import MAX_HEAD_BYTES, HttpConnection
 from e2b_compat.http.requests import stream_body
@@ -86,6 +87,7 @@ class _Exchange:
     def __init__(self, guest: Guest, streams: Streams, request: Request, send: Send) -> None:
         self._guest, self._request, self._send = guest, request, send
         self._reader, self._writer = streams
+        self._writes = BatchedWrites(self._writer.transport)
         self._http = h11.Connection(h11.CLIENT, MAX_HEAD_BYTES)
         self._events = 0
 
@@ -94,11 +96,11 @@ class _Exchange:
         target = scope["raw_path"] + (
             b"?" + scope["query_string"] if scope["query_string"] else b""
         )
-        await self._write(
-            h11.Request(method=scope["method"], target=target, headers=request_headers)
-        )
+        request = h11.Request(method=scope["method"], target=target, headers=request_headers)
+        # Before the head's write, so that a body which has already come joins it in one packet.
         sending = asyncio.create_task(self._send_body())  # The guest may answer before it ends.
         try:
+            self._writes.write(self._http.send(request))
             while isinstance(head := await self._next_event(), h11.InformationalResponse):
                 if head.status_code == 101:
                     await self._upgrade(head)
@@ -140,7 +142,7 @@ class _Exchange:
     async def _write(self, event: h11.Event) -> None:
         if self._writer.is_closing():
             raise ConnectionResetError("it closed the connection")
-        self._writer.write(self._http.send(event) or b"")
+        self._writes.write(self._http.send(event) or b"")
         await self._writer.drain()
 
     async def _next_event(self) -> object:

@@ -52,6 +52,11 @@ class Guest:
                 deadline.reschedule(0)
         self._idle.clear()
 
+    async def preconnect(self) -> None:
+        """Have a connection ready for the next call."""
+        with self._using(await self._take()):
+            pass
+
     async def call(
         self, request: wire.Message, expected: type[Reply], timeout_s: float = CALL_TIMEOUT_S
     ) -> Reply:

@@ -28,8 +28,9 @@ async def introduce(guest: Guest, identity: wire.Identity, timeout_s: float) -> 
     """Wait for envd, and give it the time, fresh entropy and its identity."""
     async with within(timeout_s):
         while True:
-            sent = time.monotonic()
             try:
+                await guest.preconnect()  # First, so that the time does not age meanwhile.
+                sent = time.monotonic()
                 await guest.call(wire.Init(identity, time.time_ns(), os.urandom(64)), wire.Greeting)
                 break
             except GuestUnavailable:

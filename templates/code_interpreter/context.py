@@ -1,12 +1,11 @@
 """One kernel and its state. Its cells run one at a time."""
 
 import asyncio
+import functools
 import json
 import os
-import queue
 import uuid
 from collections.abc import Awaitable, Callable
-from pathlib import Path
 from typing import Any
 
 from jupyter_client.kernelspec import KernelSpec
@@ -14,11 +13,14 @@ from jupyter_client.manager import AsyncKernelManager
 
 from . import outputs
 from .languages import LANGUAGES, kernel_language
+from .link import Link
 
 Emit = Callable[[outputs.Line], Awaitable[None]]
-_IDENTITY = Path("/run/envd/identity")
+_IDENTITY = "/run/envd/identity"
+_INHERITED = dict(os.environ)
 _START_TIMEOUT_S = 300
 _INTERRUPT_PATIENCE_S = 20
+_CHECK_S = 0.25  # How soon a kernel's death, or a client's leaving, is noticed.
 # Every sandbox of a template starts from one copy of the warm kernel's generators.
 _RESEED = """
 __import__("random").seed()
@@ -40,7 +42,7 @@ class Context:
         self._kernel = kernel_language(language)
         self._turn = asyncio.Lock()
         self._manager: AsyncKernelManager | None = None
-        self._client: Any = None
+        self._link: Link | None = None
         self._count = 0
         self._variables: dict[str, str] = {}
         self._from_template = False
@@ -54,6 +56,12 @@ class Context:
         manager, self._manager = self._manager, None
         if manager and manager.has_kernel:
             await manager.shutdown_kernel(now=True)
+
+    async def remove(self) -> None:
+        await self.stop()
+        async with self._turn:
+            await self.stop()  # A cell that was waiting may have started a kernel.
+            self._close_link()
 
     async def execute(
         self,
@@ -83,38 +91,42 @@ class Context:
                 )
 
     async def _ensure_started(self) -> None:
-        if self._manager and await self._manager.is_alive():
+        if self._link and self._manager and await self._manager.is_alive():
             return
         await self.stop()
-        if self._client:
-            self._client.stop_channels()
+        self._close_link()
         stem = f"/run/interpreter/{uuid.uuid4().hex}"
         manager = self._manager = AsyncKernelManager(
             transport="ipc", ip=stem, connection_file=f"{stem}.json"
         )
         manager._kernel_spec = KernelSpec(argv=LANGUAGES[self._kernel].argv)
         identity = _identity()
-        self._variables = {**os.environ, **identity["variables"]}
+        self._variables = {**_INHERITED, **identity["variables"]}
         self._count, self._from_template = 0, not identity["sandbox_id"]
+        client: Any = None
         try:
             await manager.start_kernel(cwd=self.cwd, env=self._variables.copy())
-            self._client = manager.client()
-            self._client.start_channels(hb=False, stdin=False)
-            await self._client.wait_for_ready(_START_TIMEOUT_S)
+            client = manager.client()
+            client.start_channels(hb=False, stdin=False)
+            await client.wait_for_ready(_START_TIMEOUT_S)
         except (OSError, RuntimeError) as error:
+            if client:
+                client.stop_channels()
             raise KernelDied(f"the {self.language} kernel did not start: {error}") from error
+        self._link = Link(client)
         if self._kernel == "java":
-            self._variables = dict(os.environ.items() - identity["variables"].items())
+            self._variables = dict(_INHERITED.items() - identity["variables"].items())
+
+    def _close_link(self) -> None:
+        link, self._link = self._link, None
+        if link:
+            link.close()
 
     async def _prepare(self, overrides: dict[str, str]) -> None:
         """Bring the kernel's variables up to date. It may be older than its sandbox."""
         identity, assign = _identity(), LANGUAGES[self._kernel].assign
-        wanted = {**os.environ, **identity["variables"], **overrides}
-        changed = [
-            name
-            for name in {**self._variables, **wanted}
-            if self._variables.get(name) != wanted.get(name)
-        ]
+        wanted = {**_INHERITED, **identity["variables"], **overrides}
+        changed = {name for name, _ in self._variables.items() ^ wanted.items()}
         statements = [assign(name, wanted.get(name)) for name in changed]
         if self._from_template and identity["sandbox_id"] and self._kernel == "python":
             self._from_template = False
@@ -124,37 +136,32 @@ class Context:
             await self._run("\n".join(statements), _ignore, asyncio.Event(), history=False)
 
     async def _run(self, code: str, emit: Emit, abandoned: asyncio.Event, *, history: bool) -> None:
-        manager, client = self._manager, self._client
+        manager, link = self._manager, self._link
+        assert link
         silent = emit is _ignore and self._kernel == "python"
-        request = client.execute(
-            code, silent=silent, store_history=history, allow_stdin=False, stop_on_error=False
-        )
-        began = asyncio.Event()
-        interrupting = asyncio.create_task(self._interrupt_when(began, abandoned))
+        request, interrupting = link.execute(code, silent=silent, history=history), None
+        began = False
         try:
             while True:
-                try:
-                    message = await client.get_iopub_msg(timeout=0.5)
-                except queue.Empty:
+                # Until the cell has begun, an interrupt would miss it.
+                if began and not interrupting and abandoned.is_set():
+                    interrupting = asyncio.create_task(self._interrupt())
+                message = await link.receive(request, _CHECK_S)
+                if message is None:
                     if manager is not self._manager or not manager or not await manager.is_alive():
-                        raise KernelDied("the kernel ended, perhaps for lack of memory") from None
+                        raise KernelDied("the kernel ended, perhaps for lack of memory")
                     continue
-                if message["parent_header"].get("msg_id") != request:
-                    continue
-                began.set()
-                if message["content"].get("execution_state") == "idle":
-                    break
-                if line := outputs.translate(message["msg_type"], message["content"]):
+                began, (kind, content) = True, message
+                if content.get("execution_state") == "idle":
+                    return
+                if line := outputs.translate(kind, content):
                     await emit(line)
         finally:
-            interrupting.cancel()
-        while await client.shell_channel.msg_ready():  # Replies repeat what was published.
-            await client.get_shell_msg()
+            if interrupting:
+                interrupting.cancel()
 
-    async def _interrupt_when(self, began: asyncio.Event, abandoned: asyncio.Event) -> None:
+    async def _interrupt(self) -> None:
         """A cell that ignores interrupts would block its context for good, so its kernel goes."""
-        await abandoned.wait()
-        await began.wait()
         for _ in range(4):
             if self._manager and self._manager.has_kernel:
                 await self._manager.interrupt_kernel()
@@ -163,5 +170,8 @@ class Context:
 
 
 def _identity() -> dict[str, Any]:
-    found: dict[str, Any] = json.loads(_IDENTITY.read_bytes())
-    return found
+    with open(_IDENTITY, "rb", buffering=0) as file:
+        return _decode(file.read())
+
+
+_decode: Callable[[bytes], dict[str, Any]] = functools.lru_cache(maxsize=1)(json.loads)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import json
 import os
 import subprocess
@@ -18,6 +19,7 @@ from .languages import ALIASES, LANGUAGES, kernel_language
 PORT = 49999
 _HOME = "/home/user"
 _KEEPALIVE_S = 5
+_HELD_S, _MAX_HELD_BYTES = 0.1, 64 * 1024
 _MAX_BODY_BYTES = 64 * 1024 * 1024
 _STRIP_TYPES = [
     "esbuild",
@@ -138,7 +140,7 @@ class Contexts(Handler):
 
 class Removal(Handler):
     async def delete(self, context_id: str) -> None:
-        await _contexts.pop(self.context(context_id).id).stop()
+        await _contexts.pop(self.context(context_id).id).remove()
 
 
 class Restart(Handler):
@@ -152,6 +154,8 @@ class Execute(Handler):
     def initialize(self) -> None:
         self._abandoned = asyncio.Event()
         self._flushing = asyncio.Lock()  # Of two flushes at once, only the later ever returns.
+        self._held_bytes = 0
+        self._streaming: asyncio.Task[None] | None = None
 
     def on_connection_close(self) -> None:
         self._abandoned.set()  # The only way in which a client asks for an interrupt.
@@ -168,7 +172,7 @@ class Execute(Handler):
             self.context(body["context_id"]) if body["context_id"] else _default_context(language)
         )
         self.set_header("Content-Type", "application/x-ndjson")
-        keepalive = asyncio.create_task(self._keep_alive())
+        timer = asyncio.get_running_loop().call_later(_HELD_S, self._begin_streaming)
         try:
             code = body["code"]
             if "typescript" in (language, context.language):
@@ -177,9 +181,12 @@ class Execute(Handler):
                 await context.execute(code, body["env_vars"], self._emit, self._abandoned)
         except Exception as error:  # A stream that merely stopped would look like success.
             await self._emit(outputs.error("InterpreterError", repr(error)))
+            await self._flush()
             raise
         finally:
-            keepalive.cancel()
+            timer.cancel()
+            if self._streaming:
+                self._streaming.cancel()
         await self._emit({"type": "end_of_execution"})
 
     async def _without_types(self, code: str) -> str | None:
@@ -193,14 +200,25 @@ class Execute(Handler):
         return result.stdout.decode()
 
     async def _emit(self, line: outputs.Line) -> None:
+        """A short cell's lines are held, and leave in one packet. A longer one's are streamed."""
+        if not self._abandoned.is_set():
+            text = json.dumps(line) + "\n"  # In ASCII: clients also split on U+0085 and U+2028.
+            self.write(text)
+            self._held_bytes += len(text)
+            if self._streaming or self._held_bytes > _MAX_HELD_BYTES:
+                await self._flush()
+
+    async def _flush(self) -> None:
+        self._held_bytes = 0
         with contextlib.suppress(StreamClosedError):
-            if not self._abandoned.is_set():
-                # In ASCII, since clients also split lines on U+0085 and U+2028.
-                self.write(json.dumps(line) + "\n")
-                async with self._flushing:
-                    await self.flush()
+            async with self._flushing:
+                await self.flush()
+
+    def _begin_streaming(self) -> None:
+        self._streaming = asyncio.create_task(self._keep_alive())
 
     async def _keep_alive(self) -> None:
+        await self._flush()
         while True:
             await asyncio.sleep(_KEEPALIVE_S)
             await self._emit({"type": "keepalive"})
@@ -217,7 +235,9 @@ async def main() -> None:
         ("/contexts/([^/]+)", Removal),
         ("/contexts/([^/]+)/restart", Restart),
     ]
-    HTTPServer(Application(routes), max_body_size=_MAX_BODY_BYTES).listen(PORT, "0.0.0.0")
+    application = Application(routes, log_function=lambda _: None)
+    gc.freeze()
+    HTTPServer(application, max_body_size=_MAX_BODY_BYTES).listen(PORT, "0.0.0.0")
     await asyncio.Event().wait()
 
 
