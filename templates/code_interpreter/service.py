@@ -19,7 +19,8 @@ from .languages import ALIASES, LANGUAGES, kernel_language
 PORT = 49999
 _HOME = "/home/user"
 _KEEPALIVE_S = 5
-_HELD_S, _MAX_HELD_BYTES = 0.1, 64 * 1024
+_HELD_S = 0.25
+_END = json.dumps({"type": "end_of_execution"}) + "\n"
 _MAX_BODY_BYTES = 64 * 1024 * 1024
 _STRIP_TYPES = [
     "esbuild",
@@ -154,7 +155,6 @@ class Execute(Handler):
     def initialize(self) -> None:
         self._abandoned = asyncio.Event()
         self._flushing = asyncio.Lock()  # Of two flushes at once, only the later ever returns.
-        self._held_bytes = 0
         self._streaming: asyncio.Task[None] | None = None
 
     def on_connection_close(self) -> None:
@@ -181,13 +181,12 @@ class Execute(Handler):
                 await context.execute(code, body["env_vars"], self._emit, self._abandoned)
         except Exception as error:  # A stream that merely stopped would look like success.
             await self._emit(outputs.error("InterpreterError", repr(error)))
-            await self._flush()
             raise
         finally:
             timer.cancel()
             if self._streaming:
                 self._streaming.cancel()
-        await self._emit({"type": "end_of_execution"})
+        self.write(_END)
 
     async def _without_types(self, code: str) -> str | None:
         result = await asyncio.to_thread(
@@ -200,16 +199,14 @@ class Execute(Handler):
         return result.stdout.decode()
 
     async def _emit(self, line: outputs.Line) -> None:
-        """A short cell's lines are held, and leave in one packet. A longer one's are streamed."""
         if not self._abandoned.is_set():
-            text = json.dumps(line) + "\n"  # In ASCII: clients also split on U+0085 and U+2028.
-            self.write(text)
-            self._held_bytes += len(text)
-            if self._streaming or self._held_bytes > _MAX_HELD_BYTES:
+            self.write(json.dumps(line) + "\n")  # In ASCII: clients also split on U+0085.
+            # In a short cell, these two wait for a later line, to save a packet each.
+            can_wait = line["type"] == "number_of_executions" or line.get("is_main_result")
+            if self._streaming or not can_wait:
                 await self._flush()
 
     async def _flush(self) -> None:
-        self._held_bytes = 0
         with contextlib.suppress(StreamClosedError):
             async with self._flushing:
                 await self.flush()
