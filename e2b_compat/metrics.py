@@ -49,7 +49,7 @@ class Metrics:
             sandboxes.add_metric([team, "running"], len(running))
             sandboxes.add_metric([team, "paused"], len(owned) - len(running))
             memory.add_metric([team], sum(running) * 2**20)
-            builds.add_metric([team], sum(not job.finished for job in engine.builds.history(team)))
+            builds.add_metric([team], engine.builds.count_unfinished(team))
             kinds = collections.Counter[str]()
             for gap, count in self._gaps.by_team[team].items():
                 kinds[gap.kind] += count

@@ -56,17 +56,22 @@ class Booter:
 
     async def catch_up(self, templates: Mapping[str, Template]) -> None:
         """Boot, one by one, the users' templates that an upgrade has outdated."""
-        for template_id in [key for key, each in templates.items() if each.owner != BUILT_IN]:
-            for tag in list(templates[template_id].builds) if template_id in templates else ():
-                template = templates.get(template_id)
-                build = template.builds.get(tag) if template else None
-                if template and build and not build.source_sandbox and not self.is_booted(build):
-                    try:
-                        await self.checkpoint(Tagged(template, tag), build.shape)
-                    except EngineError as error:
-                        # A command's failure quotes the user, who is told at the next create.
-                        why = "its commands fail" if isinstance(error, StepFailed) else str(error)
-                        _log.error("Cannot boot %s:%s: %r", template.name, tag, why)
+        tagged = [
+            (template.id, tag)
+            for template in templates.values()
+            for tag in template.builds
+            if template.owner != BUILT_IN
+        ]
+        for template_id, tag in tagged:
+            template = templates.get(template_id)  # It may have changed during earlier boots.
+            build = template.builds.get(tag) if template else None
+            if template and build and not build.source_sandbox and not self.is_booted(build):
+                try:
+                    await self.checkpoint(Tagged(template, tag), build.shape)
+                except EngineError as error:
+                    # A command's failure quotes the user, who is told at the next create.
+                    why = "its commands fail" if isinstance(error, StepFailed) else str(error)
+                    _log.error("Cannot boot %s:%s: %r", template.name, tag, why)
 
     async def boot(self, bench: Bench, build: Build, shape: Shape) -> Checkpoint:
         bench.keep(build.checkpoint_id)

@@ -35,6 +35,7 @@ class Quotas:
     ) -> None:
         self.limits: dict[str, Limits] = {}
         self._tables, self._store, self._roster, self._cache = tables, store, roster, cache
+        self._saved_bytes: dict[str, tuple[object, int]] = {}
         self._starting: collections.Counter[str] = collections.Counter()
 
     @contextlib.asynccontextmanager
@@ -52,27 +53,32 @@ class Quotas:
     async def require_disk(self, owner: str) -> None:
         """Comes before anything new is made. A pause is never refused, since it saves work."""
         limit = self.limits.get(owner, Limits()).disk_mib
-        if limit is not None and (used := sum((await self.disk_use(owner))[:2])) >= limit:
+        if limit is not None and (used := sum(await self._counted_mib(owner))) >= limit:
             raise OverQuota(
                 f"this team uses {used} MiB of disk, and its limit is {limit} MiB; "
                 "delete sandboxes, snapshots or templates"
             )
 
     async def disk_use(self, owner: str) -> DiskUse:
-        """Blocks that a team's checkpoints share count once, and a built-in template's never."""
-        own, built_in = map(self._tables.checkpoints_of, (owner, BUILT_IN))
-        machines = self._machines(owner)
-
-        def measure() -> tuple[int, int]:
-            saved = self._windows(own - built_in) - self._windows(built_in)
-            return len(saved) * WINDOW, sum(machine.written_bytes() for machine in machines)
-
-        saved, running = await asyncio.to_thread(measure)
-        cached = await self._cache.size_of(owner)
-        return DiskUse(*(-(-size // 2**20) for size in (saved, running, cached)))
+        return DiskUse(*await self._counted_mib(owner), _mib(await self._cache.size_of(owner)))
 
     def free_mib(self) -> int:
         return self._store.free_mib()
+
+    async def _counted_mib(self, owner: str) -> tuple[int, int]:
+        """Blocks that a team's checkpoints share count once, and a built-in template's never."""
+        built_in = self._tables.checkpoints_of(BUILT_IN)
+        own, machines = self._tables.checkpoints_of(owner) - built_in, self._machines(owner)
+
+        def measure() -> tuple[int, int]:
+            # Checkpoints never change, so the same ones need not be read for each create.
+            known, saved = self._saved_bytes.get(owner, (None, 0))
+            if known != (own, built_in):
+                saved = len(self._windows(own) - self._windows(built_in)) * WINDOW
+                self._saved_bytes[owner] = (own, built_in), saved
+            return _mib(saved), _mib(sum(machine.written_bytes() for machine in machines))
+
+        return await asyncio.to_thread(measure)
 
     def _machines(self, owner: str) -> list[Machine]:
         return [each.machine for each in self._roster.owned_by(owner, None, True) if each.machine]
@@ -84,3 +90,7 @@ class Quotas:
                 for seal in self._store.manifest(checkpoint_id).files.values():
                     windows.update(window_entries(seal))
         return windows
+
+
+def _mib(size: int) -> int:
+    return -(-size // 2**20)

@@ -13,11 +13,10 @@ from e2b_compat.control.paging import MAX_PAGE
 from e2b_compat.control.template_views import names_view
 from e2b_compat.http.bodies import JsonResponse, timestamp
 from e2b_compat.http.errors import ApiError
-from e2b_compat.http.requests import choice_parameter, int_parameter
+from e2b_compat.http.requests import choice_parameter, int_parameter, levels_parameter
 from engine import DEFAULT_SHAPE, BuildEntry, Ceiling, EngineError, JobRecord
 
 MAX_FREE_DISK_MIB = 1024 * 1024
-_LEVELS = ("debug", "info", "warn", "error")
 _REASON_ENTRIES = 20
 
 
@@ -93,9 +92,9 @@ def _record(call: Call) -> JobRecord:
 
 
 async def _entries(call: Call, record: JobRecord) -> Sequence[BuildEntry]:
-    least = _LEVELS.index(choice_parameter(call.request, "level", *_LEVELS))
+    levels = levels_parameter(call.request)
     entries = await call.services.engine.builds.log(record)
-    return [each for each in entries if each.level in _LEVELS[least:]] if least else entries
+    return [each for each in entries if each.level in levels] if "debug" not in levels else entries
 
 
 def _limit(call: Call) -> int:

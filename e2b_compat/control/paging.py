@@ -24,22 +24,18 @@ def page(
     items: Iterable[_T],
     place: Callable[[_T], Place],
     view: Callable[[_T], object],
-    *,
-    ascending: bool = False,
 ) -> Response:
-    chosen, headers = choose(request, items, place, ascending=ascending)
+    chosen, headers = choose(request, items, place)
     return JsonResponse(list(map(view, chosen)), headers=headers)
 
 
 def choose(
-    request: Request, items: Iterable[_T], place: Callable[[_T], Place], *, ascending: bool = False
+    request: Request, items: Iterable[_T], place: Callable[[_T], Place]
 ) -> tuple[list[_T], dict[str, str] | None]:
-    """Return a page's items, and the header that leads to the next."""
+    """Return a page's items, newest first, and the header that leads to the next."""
     if after := cursor(request):
-        items = (
-            item for item in items if (place(item) > after if ascending else place(item) < after)
-        )
-    ordered = (heapq.nsmallest if ascending else heapq.nlargest)(MAX_PAGE + 1, items, key=place)
+        items = (item for item in items if place(item) < after)
+    ordered = heapq.nlargest(MAX_PAGE + 1, items, key=place)
     return take(request, ordered, place)
 
 

@@ -7,10 +7,9 @@ from starlette.responses import Response
 from e2b_compat.control.call import Call
 from e2b_compat.http.bodies import JsonResponse, timestamp
 from e2b_compat.http.errors import ApiError
-from e2b_compat.http.requests import choice_parameter, int_parameter
+from e2b_compat.http.requests import choice_parameter, int_parameter, levels_parameter
 from engine import LogEntry, Sample
 
-_LEVELS = ("debug", "info", "warn", "error")
 _MAX_LOGS = 1000
 _FAR_FUTURE = 2**62
 
@@ -45,7 +44,7 @@ async def logs(call: Call) -> Response:
     request = call.request
     forward = choice_parameter(request, "direction", "forward", "backward") == "forward"
     cursor_ms = int_parameter(request, "cursor", 0 if forward else _FAR_FUTURE)
-    levels = _LEVELS[_LEVELS.index(choice_parameter(request, "level", *_LEVELS)) :]
+    levels = levels_parameter(request)
     search = request.query_params.get("search", "")
     entries = [
         entry

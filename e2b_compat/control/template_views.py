@@ -30,24 +30,30 @@ class TemplateViews:
 
     def builds(self, template: Template) -> list[JobRecord]:
         """Oldest first. A snapshot, or a build older than the history, counts as one too."""
-        jobs = {build.id: _as_job(template, build) for build in template.builds.values()}
+        tags = collections.defaultdict[str, list[str]](list)
+        for tag, build in template.builds.items():
+            tags[build.id].append(tag)
+        jobs = {
+            each.id: _as_job(template, each, tags[each.id]) for each in template.builds.values()
+        }
         jobs |= {job.id: job for job in self._jobs[template.id]}
         return sorted(jobs.values(), key=lambda job: job.created_at)
 
     def listed(self, template: Template) -> View:
         jobs = self.builds(template)
         ready = [job for job in jobs if job.status is JobStatus.READY]
-        shown = self._default(template) or next(reversed(ready or jobs), None)
+        shown = _default(template, jobs) or next(reversed(ready or jobs), None)
         sizes = {"buildID": "", "cpuCount": 0, "memoryMB": 0, "diskSizeMB": 0}
         sizes |= self.build(template, shown) if shown else {}
         omitted = ("status", "tags", "finishedAt")
         kept = {key: value for key, value in sizes.items() if key not in omitted}
-        return kept | {"envdVersion": ENVD_VERSION} | self._common(template)
+        return kept | {"envdVersion": ENVD_VERSION} | self._common(template, jobs)
 
     def detailed(self, template: Template) -> View:
-        default = self._default(template)
+        jobs = self.builds(template)
+        default = _default(template, jobs)
         build = {"defaultBuild": self.build(template, default)} if default else {}
-        return self._common(template) | build
+        return self._common(template, jobs) | build
 
     def build(self, template: Template, job: JobRecord) -> View:
         tagged = {tag: each for tag, each in template.builds.items() if each.id == job.id}
@@ -69,12 +75,7 @@ class TemplateViews:
             **{key: value for key, value in optional.items() if value},
         }
 
-    def _default(self, template: Template) -> JobRecord | None:
-        build = template.builds.get(DEFAULT_TAG)
-        return next((job for job in self.builds(template) if build and job.id == build.id), None)
-
-    def _common(self, template: Template) -> View:
-        jobs = self.builds(template)
+    def _common(self, template: Template, jobs: list[JobRecord]) -> View:
         latest = [job for job in jobs if DEFAULT_TAG in job.tags] or jobs
         spawns = self._spawns.get(template.id) if template.owner else None
         changes = [template.created_at, *(job.updated_at for job in jobs)]
@@ -90,12 +91,17 @@ class TemplateViews:
         }
 
 
-def _as_job(template: Template, build: Build) -> JobRecord:
+def _default(template: Template, jobs: list[JobRecord]) -> JobRecord | None:
+    build = template.builds.get(DEFAULT_TAG)
+    return next((job for job in jobs if build and job.id == build.id), None)
+
+
+def _as_job(template: Template, build: Build, tags: list[str]) -> JobRecord:
     return JobRecord(
         id=build.id,
         owner=template.owner,
         template_id=template.id,
-        tags=[tag for tag, each in template.builds.items() if each.id == build.id],
+        tags=tags,
         shape=build.shape,
         ceiling=build.ceiling,
         min_free_disk_mib=0,

@@ -74,6 +74,12 @@ def choice_parameter(request: Request, name: str, *choices: str) -> str:
     return text
 
 
+def levels_parameter(request: Request) -> tuple[str, ...]:
+    """The levels of a log from the one that is asked for upwards."""
+    levels = ("debug", "info", "warn", "error")
+    return levels[levels.index(choice_parameter(request, "level", *levels)) :]
+
+
 def list_parameter(request: Request, name: str) -> set[str]:
     """Clients repeat the parameter, or join its values with commas."""
     return set(filter(None, ",".join(request.query_params.getlist(name)).split(",")))

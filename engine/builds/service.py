@@ -87,7 +87,7 @@ class Builds:
 
         async def work() -> JobRecord:
             async with self._naming:
-                if sum(job.record.owner == owner for job in self._jobs.values()) >= MAX_UNFINISHED:
+                if self.count_unfinished(owner) >= MAX_UNFINISHED:
                     raise HostFull(f"a team can have at most {MAX_UNFINISHED} unfinished builds")
                 template = await self._catalog.add(owner, reference.name, {})
                 record = JobRecord(
@@ -170,6 +170,9 @@ class Builds:
         """Oldest first."""
         owned = (key for key, each in self._records.rows.items() if each.owner == owner)
         return sorted((self.get(owner, key) for key in owned), key=lambda each: each.created_at)
+
+    def count_unfinished(self, owner: str) -> int:
+        return sum(job.record.owner == owner for job in self._jobs.values())
 
     async def log(self, record: JobRecord) -> Sequence[BuildEntry]:
         if job := self._jobs.get(record.id):

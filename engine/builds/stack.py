@@ -42,7 +42,7 @@ class Stack:
         described = (self.bench.owner, below and below.id, inputs)
         key = hashlib.sha256(msgspec.json.encode(described)).hexdigest()
         self.keys.append(key)
-        if (memory or not self.force) and (found := await self.cache.find(key)):
+        if not self.force and (found := await self.cache.find(key)):
             layer, self.top = found
             self.bench.keep(self.top.id)
             return layer, True

@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import shutil
-import socket
 import subprocess
 import sys
 
@@ -19,7 +18,7 @@ from tests.support.builds import start
 from tests.support.clients import client_environment, output_of
 from tests.support.guest import count, start_counter
 from tests.support.server import Server, free_port
-from tests.support.waiting import eventually
+from tests.support.waiting import accepts, eventually
 
 
 def block(holding):
@@ -46,16 +45,12 @@ def test_behind_nginx(server, ca_directory, tmp_path, monkeypatch):
     (tmp_path / "nginx.conf").write_text(f"{outer} http {{ access_log off; {temporary} {site} }}")
     command = [assets.nginx(), "-e", "stderr"]
 
-    def listening():
-        with socket.socket() as sock:
-            return sock.connect_ex(("127.0.0.1", port)) == 0
-
     server.restart("--domain", f"e2b.localhost:{port}")
     with contextlib.ExitStack() as stack:
         stack.callback(server.stop)
         nginx = stack.enter_context(subprocess.Popen([*command, "-c", tmp_path / "nginx.conf"]))
         stack.callback(nginx.kill)
-        eventually(listening)
+        eventually(lambda: accepts("127.0.0.1", port))
         monkeypatch.setenv("E2B_DOMAIN", f"e2b.localhost:{port}")
         for name in ("commands.terminal", "files.signed_urls", "network.private_ports"):
             assert (result := run(SCENARIOS[name])).outcome == "pass", result

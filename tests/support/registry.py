@@ -5,7 +5,6 @@ import gzip
 import hashlib
 import io
 import json
-import socket
 import subprocess
 import tarfile
 
@@ -16,7 +15,7 @@ from engine.architecture import architecture
 from engine.images.parts import guest_packages
 from tests.support import assets
 from tests.support.internet import API, PUBLIC_CA
-from tests.support.waiting import eventually
+from tests.support.waiting import accepts, eventually
 
 USERNAME, PASSWORD = "builder", "s3cret 'pass\""
 PASSWORD_HASH = "$2b$04$ou3ATeVj2eUjIbWCSzLaa.akbR9Ex6uYSk1NIs1UhIdVintNmNZRO"
@@ -116,12 +115,7 @@ class Registry(contextlib.ExitStack):
                 timeout=120,
             )
         )
-
-        def listening():
-            with socket.socket() as sock:
-                return sock.connect_ex((API, port)) == 0
-
-        eventually(listening)
+        eventually(lambda: accepts(API, port))
 
     def push(self, name, *layers, **options):
         """Return the image's full name."""

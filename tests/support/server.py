@@ -16,7 +16,7 @@ from e2b_compat.client_file import ClientFile
 from engine.fleet import host_name
 from engine.host.cgroups import Cgroup
 from tests.support import assets
-from tests.support.waiting import eventually
+from tests.support.waiting import accepts, eventually
 
 VMM = os.environ.get("TEST_VMM", "qemu")
 
@@ -75,8 +75,7 @@ class Server:
     def start(self, *flags, **options):
         def ready():
             assert self.running, self.log.read_text()[-5000:]
-            with socket.socket() as sock:
-                return sock.connect_ex(("127.0.0.1", self.port)) == 0
+            return accepts("127.0.0.1", self.port)
 
         self.launch(*flags, **options)
         eventually(ready, timeout=240)

@@ -1,4 +1,5 @@
 import os
+import socket
 import time
 
 # Inside the emulated host of the Firecracker lane, everything takes longer.
@@ -11,3 +12,8 @@ def eventually(condition, timeout=30, interval=0.05):
         assert time.monotonic() < deadline, f"still {result!r} after {timeout * PATIENCE} s"
         time.sleep(interval * PATIENCE)
     return result
+
+
+def accepts(address, port):
+    with socket.socket() as sock:
+        return sock.connect_ex((address, port)) == 0

@@ -109,6 +109,17 @@ def test_a_cancelled_or_interrupted_build_leaves_the_last_one_and_nothing_else(s
     eventually(lambda: server.checkpoints() <= checkpoints)
 
 
+def test_after_a_crash_a_build_is_ready_exactly_if_it_is_in_service(server):
+    for point, status in (("published", "ready"), ("stepped", "error"), ("booted", "error")):
+        server.arm(f"build.{point}", "sleep 600")
+        info = Template.build_in_background(saying(point), "built", memory_mb=512)
+        eventually(lambda: server.fired(f"build.{point}"), timeout=180)  # noqa: B023
+        server.crash()
+        server.start()
+        assert finished(info).status.value == status
+        assert word("built") == "published"
+
+
 def test_an_upgrade_boots_a_template_again_but_never_a_snapshot(server):
     def started(name):
         with start(name) as sandbox:
