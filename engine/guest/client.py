@@ -7,7 +7,6 @@ import struct
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterator
 from typing import Any
 
-from engine.connecting import connect
 from engine.errors import (
     EngineError,
     GuestRefusal,
@@ -17,6 +16,7 @@ from engine.errors import (
     PortClosed,
 )
 from engine.guest.channel import Channel, Reply
+from engine.nonblocking import connect
 from envd import framing, wire
 
 MAX_CONNECTIONS = 1024

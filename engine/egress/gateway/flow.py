@@ -10,6 +10,7 @@ from engine.egress.gateway.requests import Refused
 from engine.egress.gateway.route import Route
 from engine.egress.gateway.sniffing import MAX_HEAD_BYTES, Presented, sniff_http, sniff_tls
 from engine.egress.policy import HTTP, HTTPS, Mode
+from engine.nonblocking import readable
 
 _SNIFFERS = {HTTP: sniff_http, HTTPS: sniff_tls}
 _DNS_PORT, _DNS_IDLE_S = 53, 10
@@ -68,7 +69,7 @@ async def _splice(
 ) -> None:
     async def upward() -> None:
         if not named and route.port in _SNIFFERS:  # A later policy may turn on the name.
-            await sockets.readable(guest)
+            await readable(guest)
             route.name = (await sockets.peek(guest, _SNIFFERS[route.port])).name
             if (
                 route.name

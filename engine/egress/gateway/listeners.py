@@ -15,6 +15,7 @@ from engine.egress.gateway.flow import serve_flow
 from engine.egress.gateway.route import Route
 from engine.egress.gateway.tenant import MAX_LOOKUPS, Tenant
 from engine.host.network import IP_PKTINFO
+from engine.nonblocking import readable
 
 MAX_FLOWS = 512
 _ASSURED_FLOWS = 16  # What every sandbox still gets when the gateway is nearly full.
@@ -53,7 +54,7 @@ class Listeners:
 
     async def _accept(self) -> None:
         while True:
-            await sockets.readable(self._tcp)
+            await readable(self._tcp)
             try:
                 guest = sockets.prepare(self._tcp.accept()[0])
             except BlockingIOError:
@@ -82,7 +83,7 @@ class Listeners:
 
     async def _receive(self) -> None:
         while True:
-            await sockets.readable(self._udp)
+            await readable(self._udp)
             with contextlib.suppress(OSError):
                 packet, control, _, peer = self._udp.recvmsg(dns_service.MAX_QUERY_BYTES + 1, 64)
                 if len(self._queries) < _MAX_QUERIES:

@@ -5,13 +5,13 @@ import socket
 import time
 from typing import Literal
 
-from engine.connecting import connect
 from engine.egress.gateway import sockets
 from engine.egress.gateway.requests import Refused
 from engine.egress.gateway.resolver import LookupFailed
 from engine.egress.gateway.tenant import Tenant
 from engine.egress.messages import Decision
 from engine.egress.policy import Mode, Verdict
+from engine.nonblocking import connect
 
 _DIAL_TIMEOUT_S, _LAST_DIAL_TIMEOUT_S = 4, 15
 _MAX_DIALS = 4

@@ -2,15 +2,20 @@
 
 import asyncio
 import contextlib
+import fcntl
+import os
 import socket
 import struct
 from collections.abc import Callable
 
 from engine.egress.gateway.sniffing import MAX_HEAD_BYTES, Presented
+from engine.nonblocking import readable, writable
 
 READ_BYTES = 128 * 1024
 _SNIFF_TIMEOUT_S = 10
 _CLOSE_TIMEOUT_S = 60
+_PIPE_BYTES = 512 * 1024
+_pipes = asyncio.Semaphore(32)  # Flows beyond that copy.
 
 
 def prepare(sock: socket.socket) -> socket.socket:
@@ -26,15 +31,6 @@ def end_gently(sock: socket.socket) -> None:
     """Let its close deliver what is unsent."""
     with contextlib.suppress(OSError):
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 0, 0))
-
-
-async def readable(sock: socket.socket) -> None:
-    loop, ready = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(sock.fileno(), ready.set)
-    try:
-        await ready.wait()
-    finally:
-        loop.remove_reader(sock.fileno())
 
 
 async def peek(sock: socket.socket, sniff: Callable[[bytes], Presented | None]) -> Presented:
@@ -62,7 +58,30 @@ async def copy(source: socket.socket, sink: socket.socket) -> None:
     loop = asyncio.get_running_loop()
     while data := await loop.sock_recv(source, READ_BYTES):
         await loop.sock_sendall(sink, data)
+        if len(data) == READ_BYTES and not _pipes.locked():
+            async with _pipes:
+                await _splice_backlog(source, sink)
     sink.shutdown(socket.SHUT_WR)
+
+
+async def _splice_backlog(source: socket.socket, sink: socket.socket) -> None:
+    """Move data within the kernel, for as long as more is waiting. No pipe is used twice."""
+    try:
+        outlet, inlet = os.pipe2(os.O_NONBLOCK)
+    except OSError:  # Out of descriptors; copying needs none.
+        return
+    try:
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(inlet, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+        with contextlib.suppress(BlockingIOError):
+            while held := os.splice(source.fileno(), inlet, _PIPE_BYTES):
+                while held:
+                    await writable(sink)  # Also gives other flows their turn.
+                    with contextlib.suppress(BlockingIOError):
+                        held -= os.splice(outlet, sink.fileno(), held)
+    finally:
+        os.close(outlet)
+        os.close(inlet)
 
 
 class Stream:
