@@ -102,6 +102,8 @@ class Bench:
         self.require_wanted()
         if not flushed:
             raise GuestUnresponsive("the VM has ended, or its daemon no longer answers")
+        if memory:  # Or each sandbox would spend its first moments on dropping them.
+            await self._machine.guest.hang_up()
         saving = self._fleet.checkpoint(
             self._machine, self.owner, memory=memory, keep_frozen=memory
         )

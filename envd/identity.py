@@ -72,7 +72,8 @@ def _replace_boot_id() -> None:
 def _write(path: str, content: bytes) -> None:
     fd = _opened(path)
     os.pwrite(fd, content, 0)
-    os.ftruncate(fd, len(content))
+    if os.lseek(fd, 0, os.SEEK_END) > len(content):
+        os.ftruncate(fd, len(content))
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from e2b_compat.bench import commands
 from e2b_compat.bench.rig import PATIENCE_S, Rig, Timings, timed
 from e2b_compat.credentials import DEFAULT_TEAM
 
-CREATES, ROUNDS = 20, 3
+CREATES, PAUSES, ROUNDS = 40, 10, 3
 BURST, FORKS = 20, 10
 SETTLE_S = 0.3  # For the last VM's removal, which the kernel finishes in the background.
 
@@ -78,7 +78,7 @@ def fork(rig: Rig) -> Timings:
 def pause(rig: Rig) -> Timings:
     rig.serve(pool_size=0)
     timings = Timings([], [])
-    for _ in range(CREATES // 2):
+    for _ in range(PAUSES):
         for memory_mib, samples in ((2048, timings.measured), (512, timings.baseline)):
             with rig.create(memory_mb=memory_mib) as sandbox:
                 time.sleep(SETTLE_S)

@@ -22,6 +22,7 @@ from envd import framing, wire
 MAX_CONNECTIONS = 1024
 CALL_TIMEOUT_S = 300
 _CONNECT_TIMEOUT_S = 20
+_HANG_UP_TIMEOUT_S = 1
 _MAX_IDLE = 4
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
@@ -56,6 +57,16 @@ class Guest:
         """Have a connection ready for the next call."""
         with self._using(await self._take()):
             pass
+
+    async def hang_up(self) -> None:
+        """End the idle connections, and give envd a moment to let go of them."""
+        idle, self._idle = self._idle, []
+        for channel in idle:
+            with contextlib.suppress(OSError, RuntimeError):
+                channel.writer.write_eof()
+                async with asyncio.timeout(_HANG_UP_TIMEOUT_S):
+                    await channel.reader.read(1)
+            self._discard(channel)
 
     async def call(
         self, request: wire.Message, expected: type[Reply], timeout_s: float = CALL_TIMEOUT_S
