@@ -6,6 +6,7 @@ nearly as long as the kernel does to run a small cell.
 
 import asyncio
 import contextlib
+import time
 import uuid
 from typing import Any
 
@@ -49,6 +50,7 @@ class Link:
 
     async def receive(self, request: bytes, timeout_s: float) -> tuple[str, dict[str, Any]] | None:
         """Return the type and content of the next message about `request`, if one comes in time."""
+        deadline = time.monotonic() + timeout_s
         while self._has_message() or await self._await_message(timeout_s):
             frames = self._published.recv_multipart()
             header, parent, _, content = frames[frames.index(_DELIMITER) + 2 :][:4]
@@ -57,6 +59,8 @@ class Link:
                 await asyncio.sleep(0)
             if request in parent:
                 return self._session.unpack(header)["msg_type"], self._session.unpack(content)
+            if time.monotonic() > deadline:  # An earlier cell's thread may print without end.
+                break
         return None
 
     def _has_message(self) -> bool:

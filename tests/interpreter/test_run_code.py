@@ -133,7 +133,11 @@ def test_u09_each_sandbox_draws_its_own_numbers(server):
 
 
 def test_u26_an_abandoned_cell_is_interrupted_and_a_dead_kernel_is_replaced(sandbox):
-    sandbox.run_code("x = 1")
+    # An earlier cell's thread that is never silent must not hide the client's leaving.
+    chatter = "while True: print(1, flush=True); time.sleep(0.1)"
+    sandbox.run_code(
+        f"import threading, time; x = 1; threading.Thread(target=exec, args=[{chatter!r}, globals()]).start()"
+    )
     with pytest.raises(TimeoutException):
         sandbox.run_code("while True: pass", timeout=2)
     assert value(sandbox, "x") == "1"
