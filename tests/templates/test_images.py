@@ -160,7 +160,7 @@ def test_images_that_cannot_be_used(server, internet, registry):
     assert "over the limit of 8 GiB" in refused("huge.test/app")
     manifest["layers"] = 129 * image(TINY)[0]["layers"]
     serve_as_registry(internet, manifest, blobs)
-    assert "129 layers are over the limit of 128" in refused("tall.test/app")
+    assert "129 layers are over the limit of 128" in refused("huge.test/app")
 
 
 def test_b7_a_pull_is_held_to_the_floor_and_so_are_its_redirects(server, internet):
