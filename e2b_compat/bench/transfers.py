@@ -6,7 +6,7 @@ import engine
 from e2b_compat.bench.origin import ADDRESS, BLOCK, MIB, NAME
 from e2b_compat.bench.rig import PATIENCE_S, Rig, Timings, timed
 
-ROUNDS, SHORT_ROUNDS = 3, 41
+ROUNDS, SHORT_ROUNDS, LONG_ROUNDS = 9, 41, 3
 _PATH, _PORT = "/home/user/bulk", 9000
 _SOCAT = "socat -u -b 262144"
 _LISTEN = f"TCP-LISTEN:{_PORT},reuseaddr"
@@ -62,7 +62,7 @@ def egress(rig: Rig) -> Timings:
 def egress_tls(rig: Rig) -> Timings:
     only_that_name = {"allow_out": [NAME], "deny_out": ["0.0.0.0/0"]}
     target = f"-k --resolve {NAME}:443:{ADDRESS} https://{NAME}/"
-    return _fetches(rig, target, only_that_name, ROUNDS)
+    return _fetches(rig, target, only_that_name, LONG_ROUNDS)
 
 
 def _fetches(rig: Rig, target: str, network: dict[str, list[str]], rounds: int) -> Timings:
