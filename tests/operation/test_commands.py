@@ -71,7 +71,9 @@ def test_sandboxes_templates_snapshots_disk_and_prune(server, sandbox):
 def test_a_shell(server, sandbox):
     command = [sys.executable, "-m", "e2b_compat", "sandboxes", "shell", sandbox.sandbox_id]
     with terminal([*command, "--user=root", f"--data-dir={server.data}"]) as (process, converse):
-        converse(rb"root@.*# ", b"(echo started$((6 * 7)); exec sleep 600)\r")
+        # The sleeper itself speaks: a shell that is about to exec it can lose a Ctrl-C.
+        sleeper = b"import signal as s; s.signal(2, s.SIG_DFL); print(f'started{6 * 7}'); s.pause()"
+        converse(rb"root@.*# ", b'python3 -c "%s"\r' % sleeper)
         converse(b"started42", b"\x03")
         converse(rb"root@.*# ", b"exit 5\r")
         assert process.wait(60) == 5
