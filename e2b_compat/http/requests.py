@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from typing import TypeVar
 
 import msgspec
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 
 from e2b_compat.http.errors import ApiError
 
@@ -15,20 +15,18 @@ _T = TypeVar("_T")
 
 
 async def read_body(request: Request, limit: int) -> bytes:
-    body, more = bytearray(), True
-    declared = int(request.headers.get("content-length", 0))
+    too_large = ApiError(413, f"the request's body is over the limit of {limit} bytes")
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    body = bytearray()
     try:
         async with asyncio.timeout(_BODY_TIMEOUT_S):
-            while more and max(declared, len(body)) <= limit:
-                message = await request.receive()
-                if message["type"] != "http.request":
-                    raise ClientDisconnect
-                body += message["body"]
-                more = message["more_body"]
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > limit:
+                    raise too_large
     except TimeoutError:
         raise ApiError(408, f"the request's body took over {_BODY_TIMEOUT_S} s to arrive") from None
-    if max(declared, len(body)) > limit:
-        raise ApiError(413, f"the request's body is over the limit of {limit} bytes")
     return bytes(body)
 
 

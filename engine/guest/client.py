@@ -235,23 +235,12 @@ class Guest:
             channel.writer.transport.abort()
 
 
-class within:
-    """Like `asyncio.timeout`, but it blames the guest."""
-
-    def __init__(self, seconds: float | None) -> None:
-        self._seconds, self._timeout = seconds, asyncio.timeout(seconds)
-
-    async def __aenter__(self) -> None:
-        await self._timeout.__aenter__()
-
-    async def __aexit__(self, *failure: Any) -> None:
-        try:
-            await self._timeout.__aexit__(*failure)
-        except TimeoutError:
-            pass
-        else:
-            if not isinstance(failure[1], TimeoutError):
-                return
+@contextlib.asynccontextmanager
+async def within(seconds: float | None) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(seconds):
+            yield
+    except TimeoutError:
         raise GuestUnresponsive(
-            f"the sandbox's daemon did not answer within {self._seconds:g} s"
+            f"the sandbox's daemon did not answer within {seconds:g} s"
         ) from None
