@@ -6,7 +6,7 @@ import os
 import shlex
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -123,8 +123,7 @@ def run_code(rig: Rig) -> Timings:
             sandbox.commands.run(f"pkill -STOP -f '{_SERVICE}'", user="root")
             timings.baseline.extend(next(inside))
             sandbox.commands.run(f"pkill -CONT -f '{_SERVICE}'", user="root")
-            times = [timed(lambda: sandbox.run_code("1")) for _ in range(WARM_UPS + PER_ROUND)]
-            timings.measured.extend(times[WARM_UPS:])
+            timings.measured.extend(_warm_times(lambda: sandbox.run_code("1")))
     return timings
 
 
@@ -154,8 +153,11 @@ def _interpreter() -> Any:
 
 
 def _commands(sandbox: Sandbox, rounds: int = 1) -> list[float]:
-    count = WARM_UPS + rounds * PER_ROUND
-    return [timed(lambda: sandbox.commands.run("true")) for _ in range(count)][WARM_UPS:]
+    return _warm_times(lambda: sandbox.commands.run("true"), rounds)
+
+
+def _warm_times(call: Callable[[], object], rounds: int = 1) -> list[float]:
+    return [timed(call) for _ in range(WARM_UPS + rounds * PER_ROUND)][WARM_UPS:]
 
 
 def _inside(sandbox: Sandbox, functions: str, user: str) -> Iterator[list[float]]:

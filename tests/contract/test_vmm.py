@@ -56,9 +56,11 @@ def test_the_vmm_is_confined(server, sandbox):
         process = Path(f"/proc/{pid}")
         assert VMM in (process / "comm").read_text()
         for thread in (process / "task").iterdir():
-            status = dict(
-                line.split(":", 1) for line in (thread / "status").read_text().splitlines()
-            )
+            try:
+                lines = (thread / "status").read_text().splitlines()
+            except (FileNotFoundError, ProcessLookupError):  # An idle disk worker has ended.
+                continue
+            status = dict(line.split(":", 1) for line in lines)
             if status["Name"].strip().startswith("kvm-"):  # The kernel's own worker.
                 continue
             (uid,) = {*status["Uid"].split(), *status["Gid"].split()}

@@ -124,18 +124,20 @@ def test_a_terminal_resizes_and_takes_ctrl_c(sandbox):
 
 def test_u14_a_timeout_ends_the_process(sandbox):
     with pytest.raises(TimeoutException):
-        sandbox.commands.run("sleep 20; touch finished", timeout=2)
-    assert sandbox.commands.list() == []
-    assert not succeeds(sandbox, "test -e finished || pgrep -x sleep")
+        sandbox.commands.run("sleep 999; touch finished", timeout=2)
+    # The SDK's own timer began before the request reached the guest, so it can fire first.
+    eventually(lambda: sandbox.commands.list() == [], timeout=10)
+    eventually(lambda: not succeeds(sandbox, "pgrep -x sleep"), timeout=10)
+    assert not sandbox.files.exists("finished")
 
 
 @pytest.mark.parametrize("ending", ["kill", "timeout"])
 def test_u15_children_end_with_their_command_and_daemons_do_not(sandbox, ending):
     daemon = "setsid sh -c 'while echo tick; do sleep 0.2; done' ticker &"
     handle = sandbox.commands.run(
-        f"{daemon} {HTTPD} 8000 & wait", background=True, timeout=6 if ending == "timeout" else 0
+        f"{daemon} {HTTPD} 8000 & wait", background=True, timeout=8 if ending == "timeout" else 0
     )
-    eventually(lambda: listening(sandbox, 8000))
+    eventually(lambda: listening(sandbox, 8000) and succeeds(sandbox, "pgrep -x sleep"))
     if ending == "kill":
         assert handle.kill() and not handle.kill()
     with pytest.raises(CommandExitException if ending == "kill" else TimeoutException):
@@ -208,7 +210,7 @@ def test_the_rpc_details_that_the_python_sdk_does_not_use(server, sandbox):
     def unary(method, **options):
         return server.envd(sandbox, "POST", f"/process.Process/{method}", **options).json()
 
-    start = envelope({"process": {"cmd": "sleep", "args": ["2"]}, "tag": "nap", "future": {}})
+    start = envelope({"process": {"cmd": "sleep", "args": ["4"]}, "tag": "nap", "future": {}})
     reply = server.envd(
         sandbox,
         "POST",

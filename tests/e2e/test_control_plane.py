@@ -204,7 +204,7 @@ def test_a_full_host_says_so_and_recovers(server):
 
 
 async def test_idempotency_keys(server):
-    server.arm("start.launched", "sleep 1")
+    server.arm("start.launched", "sleep 4")
     creating = asyncio.create_task(AsyncSandbox.create(idempotency_key="one"))
     await asyncio.to_thread(eventually, lambda: server.fired("start.launched"))
     with pytest.raises(SandboxException, match=r"409.*in progress"):

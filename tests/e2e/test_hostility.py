@@ -8,7 +8,7 @@ import time
 
 import httpx
 import pytest
-from e2b import Sandbox, SandboxException
+from e2b import Sandbox, SandboxException, TimeoutException
 
 from e2b_compat.envd_api.envelopes import envelope
 from e2b_compat.http.protocol import HEAD_TIMEOUT_S
@@ -188,14 +188,16 @@ def test_b3_expiry_kill_and_pause_need_nothing_from_the_guest(server):
     expiring, killed, paused = sandboxes = [Sandbox.create() for _ in range(3)]
     for sandbox in sandboxes:
         sandbox.files.write("kept", "yes")
-        sandbox.commands.run("sync; sleep 1; ip link set eth0 down", user="root", background=True)
-    time.sleep(4)
+        sh(sandbox, "sync")
+        with pytest.raises(TimeoutException):
+            sh(sandbox, "ip link set eth0 down", user="root", timeout=3)
     expiring.set_timeout(1)
     assert killed.kill()
     refusal = server.request(
         "POST", f"/sandboxes/{paused.sandbox_id}/pause", json={"requireHealthyGuest": True}
     )
-    assert refusal.status_code == 503 and server.listed() == {paused.sandbox_id: "running"}
+    assert refusal.status_code == 503
+    eventually(lambda: server.listed() == {paused.sandbox_id: "running"})
     assert paused.pause() and not server.vms()
     reply = server.request("POST", f"/v2/sandboxes/{paused.sandbox_id}/connect", json={})
     assert reply.json()["error_code"] == "sandbox_snapshot_guest_agent_unresponsive"

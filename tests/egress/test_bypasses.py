@@ -425,7 +425,7 @@ def test_a15_an_update_cuts_what_it_forbids_before_it_returns(server, internet):
     ]
     eventually(lambda: len(internet.requests) == 3 and internet.received[22], timeout=60)
     sandbox.update_network(only("allowed.test", CDN, rules=injecting("new", "good-cdn.test")))
-    time.sleep(0.1)  # For the origin's thread to read what was sent before.
+    time.sleep(0.5)  # For the origin's thread to read what was sent before.
     heard, size = internet.received[22], sandbox.files.get_info("/root/allowed.test").size
     eventually(lambda: [each.pid for each in sandbox.commands.list()] == [kept.pid])
     eventually(lambda: sandbox.files.get_info("/root/allowed.test").size > size)

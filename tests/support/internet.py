@@ -13,6 +13,7 @@ import gzip
 import hashlib
 import http.server
 import os
+import select
 import socket
 import ssl
 import struct
@@ -61,17 +62,37 @@ def ip(*commands):
     subprocess.run(["ip", "-batch", "-"], input="\n".join(commands), text=True, check=True)
 
 
+def readable(sock, within_ms):
+    poller = select.poll()
+    poller.register(sock, select.POLLIN)
+    return bool(poller.poll(within_ms))
+
+
 class Internet(contextlib.ExitStack):
     def __init__(self, workspace):
         super().__init__()
         self._workspace, self.closing = workspace, threading.Event()
+        self._captures, self._capturing = [], threading.Lock()
+        self._syns, self._other_packets = [], []
         self.reset()
 
     def reset(self):
         self.zone, self.files, self.resolver_mood = dict(ZONE), {}, None
         self.redirects = {}
-        self.syns, self.other_packets, self.queries, self.hellos, self.requests = [], [], [], [], []
+        self._collect_packets()
+        self._syns, self._other_packets = [], []
+        self.queries, self.hellos, self.requests = [], [], []
         self.received = collections.defaultdict(bytes)  # By port, for those that speak no HTTP.
+
+    @property
+    def syns(self):
+        self._collect_packets()
+        return list(self._syns)
+
+    @property
+    def other_packets(self):
+        self._collect_packets()
+        return list(self._other_packets)
 
     def hosts_asked(self):
         return [host for request in self.requests for host in request.header("host")]
@@ -146,17 +167,26 @@ class Internet(contextlib.ExitStack):
             socket.SOL_SOCKET, 26, struct.pack("HP", len(program), ctypes.addressof(code))
         )
         sock.bind((device, 0x0800))
+        self._captures.append((sock, device, matters))
+        self._loop(sock, lambda: readable(sock, 200) and self._collect_packets())
+        self.callback(self._end_captures)
 
-        def step():
-            packet = sock.recv(1500)
-            address, port = socket.inet_ntoa(packet[16:20]), int.from_bytes(packet[22:24])
-            if packet[9] == socket.IPPROTO_TCP:
-                if port != 53 and matters(address, port):
-                    self.syns.append((address, port))
-            elif device != "lo" and (packet[9], port) != (socket.IPPROTO_UDP, 53):
-                self.other_packets.append(packet)
+    def _end_captures(self):
+        with self._capturing:
+            self._captures.clear()
 
-        self._loop(sock, step)
+    def _collect_packets(self):
+        """Also called before each verdict, so that none waits for a thread's turn."""
+        with self._capturing:
+            for sock, device, matters in self._captures:
+                while readable(sock, 0):
+                    packet = sock.recv(1500)
+                    address, port = socket.inet_ntoa(packet[16:20]), int.from_bytes(packet[22:24])
+                    if packet[9] == socket.IPPROTO_TCP:
+                        if port != 53 and matters(address, port):
+                            self._syns.append((address, port))
+                    elif device != "lo" and (packet[9], port) != (socket.IPPROTO_UDP, 53):
+                        self._other_packets.append(packet)
 
     def _listen(self, port, serve):
         listener = socket.create_server(("", port), backlog=1024)
