@@ -14,7 +14,13 @@ from tests.support.sealed import seal
 from tests.support.server import Server
 from tests.support.waiting import PATIENCE
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],  # The other worker's VMs decide that.
+)
 hypothesis.settings.load_profile("seeded")
 
 # No test can reach the SDK's default domain, or a server that the developer's shell names.

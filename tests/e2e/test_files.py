@@ -187,13 +187,20 @@ async def test_u22_recursive_watches_report_relative_paths(sandbox):
     streaming = await (await AsyncSandbox.connect(sandbox.sandbox_id)).files.watch_dir(
         "w", streamed.append, recursive=True
     )
-    sandbox.files.write("w/a/b/file", "x")
-    sh(sandbox, "mv w/a w/c; sleep 0.5; touch w/c/b/later")
+    collected = []
 
     def created(events):
         return [each.name for each in events if each.type is FilesystemEventType.CREATE]
 
-    expected = ["a", "a/b", "a/b/file", "c", "c/b/later"]
-    assert created(polled.get_new_events()) == expected
-    await asyncio.to_thread(eventually, lambda: created(streamed) == expected)
+    async def both_report(*names):
+        collected.extend(polled.get_new_events())
+        assert created(collected) == list(names)
+        await asyncio.to_thread(eventually, lambda: created(streamed) == list(names))
+
+    sandbox.files.write("w/a/b/file", "x")
+    await both_report("a", "a/b", "a/b/file")
+    sh(sandbox, "mv w/a w/c")
+    await both_report("a", "a/b", "a/b/file", "c")
+    sh(sandbox, "touch w/c/b/later")
+    await both_report("a", "a/b", "a/b/file", "c", "c/b/later")
     await streaming.stop()
