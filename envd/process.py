@@ -47,6 +47,12 @@ class Process:
         overdue = self._deadline is not None and time.monotonic() >= self._deadline
         return not (self._timed_out or overdue or self.finished.is_set())
 
+    def outwait_deadline(self, due_by: float) -> None:
+        """If its deadline is no later than `due_by`, return once it is no longer running."""
+        deadline = self._deadline
+        if deadline is not None and deadline <= due_by:
+            self.finished.wait(deadline - time.monotonic())
+
     def supervise(self) -> None:
         """Collect output until the process ends. Runs in a thread of its own."""
         pidfd = os.pidfd_open(self.pid)

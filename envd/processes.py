@@ -16,6 +16,8 @@ _DELIVERED_EXIT_KEPT_S = 30
 _MAX_FINISHED = 1024
 _MAX_FINISHED_BYTES = 16 * 1024 * 1024
 _REAP_WAIT_S = 5
+# A client's timer starts before its request arrives. What it saw time out must not be listed.
+_CLIENTS_LEAD_S = 0.5
 _SWEEP_INTERVAL_S = 1  # A sweep takes longer than starting a process.
 
 _lock = threading.Lock()
@@ -38,7 +40,9 @@ def attach(request: wire.Attach, connection: Connection) -> None:
 
 
 def list_running(_request: wire.ListProcesses, connection: Connection) -> wire.Done:
+    due_by = time.monotonic() + _CLIENTS_LEAD_S
     for process in list(_table.values()):
+        process.outwait_deadline(due_by)
         if process.running:
             connection.send(
                 wire.ProcessInfo(process.pid, process.request.command, process.request.tag)

@@ -125,10 +125,21 @@ def test_a_terminal_resizes_and_takes_ctrl_c(sandbox):
 def test_u14_a_timeout_ends_the_process(sandbox):
     with pytest.raises(TimeoutException):
         sandbox.commands.run("sleep 999; touch finished", timeout=2)
-    # The SDK's own timer began before the request reached the guest, so it can fire first.
-    eventually(lambda: sandbox.commands.list() == [], timeout=10)
     eventually(lambda: not succeeds(sandbox, "pgrep -x sleep"), timeout=10)
-    assert not sandbox.files.exists("finished")
+    assert sandbox.commands.list() == [] and not sandbox.files.exists("finished")
+
+
+def test_u14_a_list_waits_out_a_timeout_that_a_client_may_have_seen(server, sandbox):
+    lasting = sandbox.commands.run("sleep 999", background=True, timeout=600)
+    with server.stream(
+        "POST",
+        "/process.Process/Start",
+        host=f"49983-{sandbox.sandbox_id}",
+        headers={**STREAM, "X-Access-Token": server.token(sandbox), "Connect-Timeout-Ms": "450"},
+        content=envelope({"process": {"cmd": "sleep", "args": ["999"]}}),
+    ) as started:
+        assert [each.pid for each in sandbox.commands.list()] == [lasting.pid]
+        assert b'"start"' in started.read() and b"deadline_exceeded" in started.content
 
 
 @pytest.mark.parametrize("ending", ["kill", "timeout"])
