@@ -119,12 +119,12 @@ class Machine:
         await self.freeze()
         self.parked = True
         if self._driver.polls_when_frozen:
-            self.enclosure.send_signal(signal.SIGSTOP)
+            self.enclosure.kill(signal.SIGSTOP)
 
     async def unpark(self) -> None:
         self.parked = False
         if self._driver.polls_when_frozen:
-            self.enclosure.send_signal(signal.SIGCONT)
+            self.enclosure.kill(signal.SIGCONT)
         await self.thaw()
 
     async def capture(self, draft: Path, *, memory: bool) -> None:

@@ -106,10 +106,7 @@ class Enclosure:
             return read_setting(f"/proc/{self.pid}/stat").rpartition(b") ")[2][:1] == b"T"
         return False
 
-    def kill(self) -> None:
-        self.send_signal(signal.SIGKILL)
-
-    def send_signal(self, number: int) -> None:
+    def kill(self, number: int = signal.SIGKILL) -> None:
         if self._pidfd is not None:
             with contextlib.suppress(ProcessLookupError):
                 signal.pidfd_send_signal(self._pidfd, number)
