@@ -131,11 +131,11 @@ def test_u14_a_timeout_ends_the_process(sandbox):
 
 def test_u14_a_list_waits_out_a_timeout_that_a_client_may_have_seen(server, sandbox):
     lasting = sandbox.commands.run("sleep 999", background=True, timeout=600)
-    with server.stream(
+    with server.envd_stream(
+        sandbox,
         "POST",
         "/process.Process/Start",
-        host=f"49983-{sandbox.sandbox_id}",
-        headers={**STREAM, "X-Access-Token": server.token(sandbox), "Connect-Timeout-Ms": "450"},
+        {**STREAM, "Connect-Timeout-Ms": "450"},
         content=envelope({"process": {"cmd": "sleep", "args": ["999"]}}),
     ) as started:
         assert [each.pid for each in sandbox.commands.list()] == [lasting.pid]

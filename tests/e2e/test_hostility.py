@@ -57,13 +57,6 @@ def flat_memory(server, limit_mib=50):
     assert max(samples) - before < limit_mib
 
 
-def envd_stream(server, sandbox, method, path, headers=None, **options):
-    headers = {"X-Access-Token": server.token(sandbox), **(headers or {})}
-    return server.stream(
-        method, path, host=f"49983-{sandbox.sandbox_id}", headers=headers, **options
-    )
-
-
 @pytest.mark.parametrize("mib", [128, pytest.param(1024, marks=pytest.mark.soak)])
 def test_large_files_stream_both_ways(server, sandbox, mib):
     with flat_memory(server):
@@ -88,9 +81,9 @@ def test_d10_stalled_readers_cost_no_memory_and_stall_no_one(server, sandbox):
             ("/filesystem.Filesystem/WatchDir", {"path": "w"}),
         ):
             stack.enter_context(
-                envd_stream(server, sandbox, "POST", path, STREAM, content=envelope(message))
+                server.envd_stream(sandbox, "POST", path, STREAM, content=envelope(message))
             )
-        stack.enter_context(envd_stream(server, sandbox, "GET", "/files?path=/dev/zero"))
+        stack.enter_context(server.envd_stream(sandbox, "GET", "/files?path=/dev/zero"))
         stack.enter_context(server.stream("GET", "/w/huge", host=f"8000-{sandbox.sandbox_id}"))
         sh(sandbox, "for n in $(seq 3000); do : > w/$n; done; sleep 3")
         received, pid = 0, sandbox.commands.list()[0].pid
@@ -147,8 +140,7 @@ def test_b1_an_impostor_daemon_harms_only_its_own_sandbox(server, sandbox):
             with pytest.raises(httpx.RemoteProtocolError):
                 server.envd(sandbox, "GET", f"/files?path={word}")
         assert server.envd(sandbox, "GET", "/files?path=negative").content == b""
-        with envd_stream(
-            server,
+        with server.envd_stream(
             sandbox,
             "POST",
             "/process.Process/Start",
@@ -266,7 +258,7 @@ def test_d11_a_cut_transfer_never_looks_whole(server, sandbox):
         sandbox.files.write("f", cut())
     sh(sandbox, "truncate -s 2G f")
     with (
-        envd_stream(server, sandbox, "GET", "/files?path=f") as reply,
+        server.envd_stream(sandbox, "GET", "/files?path=f") as reply,
         pytest.raises(httpx.RemoteProtocolError),
     ):
         sh(sandbox, ": > f")
@@ -283,7 +275,7 @@ def test_d14_few_descriptors_mean_early_refusals_and_a_working_control_plane(ser
         watch = ("POST", "/filesystem.Filesystem/WatchDir", STREAM)
         replies = [
             stack.enter_context(
-                envd_stream(server, sandbox, *watch, content=envelope({"path": "/tmp"}))
+                server.envd_stream(sandbox, *watch, content=envelope({"path": "/tmp"}))
             )
             for _ in range(72)
         ]

@@ -126,8 +126,13 @@ class Server:
             yield response
 
     def envd(self, sandbox, method, path, headers=None, **options):
+        with self.envd_stream(sandbox, method, path, headers, **options) as response:
+            response.read()
+            return response
+
+    def envd_stream(self, sandbox, method, path, headers=None, **options):
         headers = {"X-Access-Token": self.token(sandbox), **(headers or {})}
-        return self.request(
+        return self.stream(
             method, path, host=f"49983-{sandbox.sandbox_id}", headers=headers, **options
         )
 
