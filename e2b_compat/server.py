@@ -59,6 +59,12 @@ def engine_config(settings: Settings) -> engine.EngineConfig:
         pool_size=settings.pool_size,
         build_cache_mib=settings.build_cache_mib,
         registry_mirror=settings.registry_mirror,
+        store_reserve_mib=settings.store_reserve_mib,
+        throughput=engine.Throughput(
+            settings.disk_mib_per_s, settings.disk_iops, settings.network_mib_per_s
+        ),
+        boot_timeout_s=settings.boot_timeout_s,
+        restore_timeout_s=settings.restore_timeout_s,
     )
 
 

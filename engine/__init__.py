@@ -7,7 +7,7 @@ from engine.builds.log import BuildEntry
 from engine.builds.service import DEFAULT_SHAPE
 from engine.catalog import BUILT_IN, DEFAULT_TAG, Reference, Tagged, checked_tags
 from engine.certificates import issue_certificate, make_ca, public_part
-from engine.config import EngineConfig, VmmChoice
+from engine.config import EngineConfig, Throughput, VmmChoice
 from engine.egress.messages import Decision
 from engine.egress.validation import make_egress, make_egress_config
 from engine.errors import (
@@ -124,6 +124,7 @@ __all__ = [
     "Tasks",
     "Template",
     "TemplateNotReady",
+    "Throughput",
     "VmmChoice",
     "add_paused_records",
     "build_disk",

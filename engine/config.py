@@ -18,6 +18,18 @@ class EgressConfig:
 
 
 @dataclass(frozen=True)
+class Throughput:
+    """The most that one VM gets. Zero is no limit, and the network's holds in each direction."""
+
+    disk_mib_per_s: int = 0
+    disk_iops: int = 0
+    network_mib_per_s: int = 0
+
+
+UNLIMITED = Throughput()
+
+
+@dataclass(frozen=True)
 class EngineConfig:
     data_dir: Path
     cache_dir: Path
@@ -31,3 +43,7 @@ class EngineConfig:
     build_cache_mib: int = 20480
     registry_mirror: str | None = None
     egress: EgressConfig = EgressConfig()
+    store_reserve_mib: int = 4096
+    throughput: Throughput = UNLIMITED
+    boot_timeout_s: float = 180
+    restore_timeout_s: float = 45
