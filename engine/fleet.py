@@ -37,8 +37,6 @@ from engine.store.manifest import DISK, Checkpoint, Platform
 from engine.store.seals import SealedFile
 from envd import wire
 
-_BOOT_TIMEOUT_S = 180
-_RESTORE_TIMEOUT_S = 45
 _SUSPECT_TIMEOUT_S = 10
 _DESCRIPTORS_PER_VM = 32  # Three of its own; the rest is its share of connections.
 FIRST_UID, _UID_COUNT = 0x70000000, 1 << 24  # Above what systemd and subuid ranges use.
@@ -55,7 +53,7 @@ class Fleet:
         parts: Mapping[str, SealedFile],
         gateway: Gateway,
     ) -> None:
-        self._gateway = gateway
+        self._config, self._gateway = config, gateway
         self._store, self._root, self._platform, self._parts = store, root, platform, parts
         root.mkdir(mode=0o700, exist_ok=True)
         self._cgroup = Cgroup.make_parent(host_name(config.data_dir))
@@ -113,9 +111,7 @@ class Fleet:
                     if tenancy:
                         await self.connect(machine, tenancy)
                     await machine.launch(source, cold=boot_as is not None)
-                timeout_s = _SUSPECT_TIMEOUT_S if suspect else _RESTORE_TIMEOUT_S
-                timeout_s = _BOOT_TIMEOUT_S if boot_as else timeout_s
-                await rituals.introduce(machine.guest, identity, timeout_s)
+                await self._introduce(machine, identity, cold=boot_as is not None, suspect=suspect)
                 with explained("start the VM"):
                     await failpoint("start.introduced")
         except BaseException as error:
@@ -244,6 +240,22 @@ class Fleet:
         if not self._cgroup.children():
             self._cgroup.remove_if_empty()
 
+    async def _introduce(
+        self, machine: Machine, identity: wire.Identity, *, cold: bool, suspect: bool
+    ) -> None:
+        if suspect and not cold:
+            await rituals.introduce(machine.guest, identity, _SUSPECT_TIMEOUT_S)
+            return
+        kind = "boot" if cold else "restore"
+        timeout_s = self._config.boot_timeout_s if cold else self._config.restore_timeout_s
+        try:
+            await rituals.introduce(machine.guest, identity, timeout_s)
+        except GuestUnresponsive:
+            raise GuestUnresponsive(
+                f"the guest's {kind} ran out of time: its daemon did not answer within "
+                f"{timeout_s:g} s, which is the server's setting {kind}_timeout_s"
+            ) from None
+
     async def _thaw(self, machine: Machine) -> None:
         try:
             await machine.thaw()
@@ -336,6 +348,8 @@ def explained(step: str) -> Iterator[None]:
             raise StoreFull(f"cannot {step}: the server's disk is full") from error
         if isinstance(error, HostError):
             raise
+        if isinstance(error, TimeoutError):
+            raise HostError(f"cannot {step}: it ran out of time") from error
         if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN):
             raise HostFull(
                 f"cannot {step}: the host is out of resources ({error.strerror})"

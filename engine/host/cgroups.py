@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import os
 import signal
 import time
@@ -14,23 +15,54 @@ _CONTROLLERS = ("cpu", "memory", "pids")
 _PERIOD_US = 100_000
 _MAX_THREADS = 256
 _KILL_WAIT_S = 30
+_PF_KTHREAD = 0x00200000
 
 
 def find_mounts() -> dict[str, Path]:
     """Map each controller that we use to its hierarchy. Only v1 has a separate `cpuacct`."""
     legacy: dict[str, Path] = {}
-    for line in Path("/proc/self/mounts").read_text().splitlines():
-        _, mount, kind, options, *_ = line.split()
-        if kind == "cgroup2":
-            offered = Path(mount, "cgroup.controllers").read_text().split()
-            if set(_CONTROLLERS) <= set(offered):
-                return dict.fromkeys(_CONTROLLERS, Path(mount))
-        elif kind == "cgroup":
-            legacy |= dict.fromkeys(options.split(","), Path(mount))
+    for mount, kind, options in _hierarchies():
+        if kind == "cgroup":
+            legacy |= dict.fromkeys(options.split(","), mount)
+        elif set(_CONTROLLERS) <= set((mount / "cgroup.controllers").read_text().split()):
+            return dict.fromkeys(_CONTROLLERS, mount)
     wanted = (*_CONTROLLERS, "cpuacct")
     if missing := [name for name in wanted if name not in legacy]:
         raise HostError(f"these cgroup controllers are not mounted: {', '.join(missing)}")
     return {name: legacy[name] for name in wanted}
+
+
+def _hierarchies() -> list[tuple[Path, str, str]]:
+    """Each one's mount, kind and options."""
+    mounts = (line.split() for line in Path("/proc/self/mounts").read_text().splitlines())
+    return [
+        (Path(mount), kind, options)
+        for _, mount, kind, options, *_ in mounts
+        if kind in ("cgroup", "cgroup2")
+    ]
+
+
+@functools.cache
+def _other_entrances() -> list[str]:
+    """The roots of the hierarchies that we do not use, where this process is below them.
+
+    systemd and container runtimes find what to kill through such a one.
+    """
+    used = {path.stat().st_dev for path in find_mounts().values()}
+    return [
+        f"{mount}/{'tasks' if kind == 'cgroup' else 'cgroup.procs'}"
+        for mount, kind, _ in _hierarchies()
+        if os.access(mount / "cgroup.procs", os.W_OK)
+        and mount.stat().st_dev not in used
+        and str(os.getpid()) not in (mount / "cgroup.procs").read_text().split()
+    ]
+
+
+def _is_kernel_thread(pid: int) -> bool:
+    with contextlib.suppress(OSError):
+        flags = read_setting(f"/proc/{pid}/stat").rpartition(b") ")[2].split()[6]
+        return bool(int(flags) & _PF_KTHREAD)
+    return False
 
 
 class Cgroup:
@@ -82,20 +114,21 @@ class Cgroup:
             write_setting(f"{path}/cgroup.procs", pid)
 
     def entrances(self) -> list[str]:
-        """The files that a process with one thread writes 0 to, to join.
+        """The files that a process with one thread writes 0 to, to join and to leave all others.
 
         Moving a whole process waits out an RCU grace period, tens of milliseconds. On v1, a thread
         that moves itself does not.
         """
         name = "cgroup.procs" if self._unified else "tasks"
-        return [f"{path}/{name}" for path in self._directories]
+        return [*(f"{path}/{name}" for path in self._directories), *_other_entrances()]
 
     def pids(self) -> set[int]:
+        """Its processes. On Linux 6.1 it also holds a kernel thread of KVM's, which is left out."""
         found: set[int] = set()
         for path in self._directories:
             with contextlib.suppress(FileNotFoundError):
                 found.update(map(int, (path / "cgroup.procs").read_text().split()))
-        return found
+        return {pid for pid in found if not _is_kernel_thread(pid)}
 
     def open_pidfd(self, pid: int) -> int:
         """Return a pidfd that is sure to be a member's, even if `pid` has just been reused."""
