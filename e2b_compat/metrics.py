@@ -38,6 +38,7 @@ class Metrics:
 
         engine = self._engine
         sandboxes = gauge("sandboxes", "Sandboxes", "team", "state")
+        stalled = gauge("stalled_sandboxes", "Running sandboxes that wait for disk space", "team")
         memory = gauge("sandbox_memory_bytes", "Memory given to running sandboxes", "team")
         builds = gauge("unfinished_builds", "Template builds that wait or run", "team")
         gaps = CounterMetricFamily(
@@ -48,6 +49,7 @@ class Metrics:
             running = [each.record.shape.memory_mib for each in owned if not each.paused]
             sandboxes.add_metric([team, "running"], len(running))
             sandboxes.add_metric([team, "paused"], len(owned) - len(running))
+            stalled.add_metric([team], sum(bool(each.stall) for each in owned))
             memory.add_metric([team], sum(running) * 2**20)
             builds.add_metric([team], engine.builds.count_unfinished(team))
             kinds = collections.Counter[str]()
@@ -60,4 +62,4 @@ class Metrics:
             pooled.add_metric([name], engine.built_ins.pooled(name))
         free = gauge("store_free_bytes", "Free space for disks and checkpoints")
         free.add_metric([], engine.quotas.free_mib() * 2**20)
-        yield from (sandboxes, memory, builds, gaps, pooled, free)
+        yield from (sandboxes, stalled, memory, builds, gaps, pooled, free)

@@ -12,9 +12,9 @@ def require_reachable(services: Services, sandbox: Sandbox) -> None:
         raise sandbox_not_found(sandbox.id)
 
 
-async def reach(services: Services, sandbox: Sandbox) -> Guest:
+async def reach(services: Services, sandbox: Sandbox, *, reading: bool = False) -> Guest:
     """Comes after the token is checked, since it may resume the sandbox."""
     try:
-        return await services.engine.sandboxes.reach(sandbox)
+        return await services.engine.sandboxes.reach(sandbox, reading=reading)
     except (NotFound, SandboxPaused):
         raise sandbox_not_found(sandbox.id) from None

@@ -14,6 +14,7 @@ from engine.builds.service import Builds
 from engine.built_ins import BuiltIns
 from engine.catalog import Catalog
 from engine.config import EngineConfig
+from engine.disk_guard import DiskGuard
 from engine.egress.authority import Authorities
 from engine.egress.messages import Plan
 from engine.egress.mirrors import load_mirrors
@@ -32,8 +33,9 @@ from engine.sandboxes import Sandboxes
 from engine.store import files
 from engine.store.checkpoints import CheckpointStore
 from engine.store.parts import import_parts
+from engine.store.space import Space
 from engine.store.tables import Tables
-from engine.tasks import Tasks
+from engine.tasks import Tasks, keep_running
 from engine.transitions import Transitions, VariablesOf
 from engine.usage import UsageSampler
 from engine.vault import Vault
@@ -70,10 +72,13 @@ async def open_engine(
         with explained("open the store"):
             volume = Volume(config.data_dir, config.store_size_mib)
             await asyncio.to_thread(volume.attach)
-            stack.callback(_detach_if_idle, volume)
+            space = Space(volume, config.store_reserve_mib)
+            stack.callback(_detach_if_idle, volume, space)
             tables = await _open_tables(config, volume)
             stack.push_async_callback(tables.close)
-            store = CheckpointStore(volume, files.read_or_make_key(config.data_dir / "store.key"))
+            await asyncio.to_thread(space.open)
+            store_key = files.read_or_make_key(config.data_dir / "store.key")
+            store = CheckpointStore(volume, store_key, space)
             parts = await asyncio.to_thread(import_parts, volume.root, backend.parts)
             authorities = Authorities(config.data_dir / "egress-ca")
             vault_key = files.read_or_make_key(config.data_dir / "secrets.key")
@@ -107,8 +112,10 @@ async def open_engine(
         transitions = Transitions(
             tables, store, fleet, pool, roster, tasks, variables_of, plan_of, collector.request
         )
-        for loop in (fleet.watch(), UsageSampler(roster.by_id).run()):
-            stack.callback(asyncio.create_task(loop).cancel)
+        stack.push_async_callback(tasks.drain)
+        guard, sampler = DiskGuard(fleet, space, quotas, roster, tasks), UsageSampler(roster.by_id)
+        for loop in (fleet.watch, sampler.run, guard.run, guard.keep_space_ready):
+            stack.callback(asyncio.create_task(keep_running(loop)).cancel)
         stack.push_async_callback(tasks.drain)
         await restart.recover(transitions, fleet, tasks)
         stack.push_async_callback(restart.suspend_all, transitions)
@@ -140,8 +147,9 @@ async def _open_tables(config: EngineConfig, volume: Volume) -> Tables:
     return await Tables.open(path)
 
 
-def _detach_if_idle(volume: Volume) -> None:
+def _detach_if_idle(volume: Volume, space: Space) -> None:
     if not any(volume.root.glob("vms/*")):
+        space.close()
         try:
             volume.detach()
         except HostError as error:

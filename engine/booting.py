@@ -72,6 +72,8 @@ class Booter:
                     # A command's failure quotes the user, who is told at the next create.
                     why = "its commands fail" if isinstance(error, StepFailed) else str(error)
                     _log.error("Cannot boot %s:%s: %r", template.name, tag, why)
+                except Exception:
+                    _log.exception("Cannot boot %s:%s", template.name, tag)
 
     async def boot(self, bench: Bench, build: Build, shape: Shape) -> Checkpoint:
         bench.keep(build.checkpoint_id)

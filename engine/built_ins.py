@@ -125,6 +125,9 @@ class BuiltIns:
         except EngineError as error:
             _log.error("The %s template could not be built: %s", recipe.name, error)
             self._readiness[recipe.name] = Readiness("failed", str(error))
+        except Exception:
+            _log.exception("The %s template could not be built", recipe.name)
+            self._readiness[recipe.name] = Readiness("failed", "see the server's log")
 
     async def _install(self, recipe: Recipe) -> None:
         """Redo only what is outdated or damaged."""
@@ -149,7 +152,8 @@ class BuiltIns:
 
     async def _store_disk(self, disk: Path, recipe: Recipe) -> Tagged:
         with self._store.draft() as draft:
-            await asyncio.to_thread(files.clone, disk, draft / DISK)
+            async with self._store.space.taking(disk.stat().st_blocks // 2048, use_reserve=True):
+                await asyncio.to_thread(files.clone, disk, draft / DISK)
             await self._store.finish(draft, owner=BUILT_IN, shape=recipe.shape)
             build = Build(
                 id=new_build_id(),

@@ -33,6 +33,14 @@ class StoreFull(EngineError):
     pass
 
 
+class SandboxStalled(StoreFull):
+    """It is frozen until there is room for what it writes."""
+
+
+class SandboxDamaged(EngineError):
+    """The host has lost a write to its disk."""
+
+
 class CheckpointUnusable(EngineError):
     """A checkpoint is damaged, or cannot resume on this host."""
 

@@ -7,7 +7,7 @@ import logging
 import os
 import resource
 import secrets
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Iterator, Mapping
 from pathlib import Path
 
 import msgspec
@@ -22,6 +22,7 @@ from engine.errors import (
     HostError,
     HostFull,
     InvalidRequest,
+    SandboxDamaged,
     StoreFull,
 )
 from engine.failpoints import failpoint
@@ -30,7 +31,7 @@ from engine.host import hardware
 from engine.host.cgroups import Cgroup
 from engine.host.enclosure import remove_remains
 from engine.images.cache import content_key
-from engine.machine import Description, Machine, is_out_of_space
+from engine.machine import DAMAGE, DISK_FULL, Description, Machine, is_out_of_space, needed_mib
 from engine.records import Shape, new_id
 from engine.store.checkpoints import CheckpointStore
 from engine.store.manifest import DISK, Checkpoint, Platform
@@ -38,7 +39,11 @@ from engine.store.seals import SealedFile
 from envd import wire
 
 _SUSPECT_TIMEOUT_S = 10
-_DESCRIPTORS_PER_VM = 32  # Three of its own; the rest is its share of connections.
+_DESCRIPTORS_PER_VM = 32  # Four of its own; the rest is its share of connections.
+_START_TRIES = 3
+# Some 6.8 kernels now and then fail a vCPU's first run like this, and the next try works.
+_SPURIOUS_FAILURE = "Failure during vcpu run: Out of memory"
+_HOST_MIB, _HOST_SHARE = 512, 1 / 32  # Memory that is kept for the host and the server.
 FIRST_UID, _UID_COUNT = 0x70000000, 1 << 24  # Above what systemd and subuid ranges use.
 _log = logging.getLogger(__name__)
 
@@ -57,15 +62,16 @@ class Fleet:
         self._store, self._root, self._platform, self._parts = store, root, platform, parts
         root.mkdir(mode=0o700, exist_ok=True)
         self._cgroup = Cgroup.make_parent(host_name(config.data_dir))
-        self._memory_mib = int(hardware.memory_mib() * config.memory_overcommit)
+        self._memory_mib = int(guests_memory_mib() * config.memory_overcommit)
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._max_machines = min(config.max_sandboxes, descriptors // _DESCRIPTORS_PER_VM)
         self._machines: dict[str, Machine] = {}
         self._spares: dict[Machine, None] = {}  # They give way to any other, the newest first.
         self._dismissed: set[Machine] = set()
+        self._in_use: set[Machine] = set()
         self._starts = 0
         self._starting = asyncio.Semaphore(2 * (os.cpu_count() or 1))
-        self._saving = asyncio.Semaphore(4)
+        self._saving, self._saving_alone = asyncio.Semaphore(4), asyncio.Lock()
         hashes = (parts[name].seal.hashes for name in sorted(parts))
         self.fingerprint = content_key(msgspec.json.encode(platform), *hashes)
 
@@ -85,6 +91,29 @@ class Fleet:
         Without a `tenancy` it has no network. A `suspect` guest gets less time to answer. A
         `spare` one yields the CPU, and ends when its room is needed, until it is enlisted.
         """
+
+        def attempt() -> Awaitable[Machine]:
+            return self._start_once(source, identity, tenancy, suspect, boot_as, replacing, spare)
+
+        for _ in range(_START_TRIES - 1):
+            try:
+                return await attempt()
+            except (HostError, CheckpointUnusable) as error:
+                if _SPURIOUS_FAILURE not in str(error):
+                    raise
+                _log.warning("KVM failed to run a new vCPU, so its VM is started again")
+        return await attempt()
+
+    async def _start_once(
+        self,
+        source: Checkpoint,
+        identity: wire.Identity,
+        tenancy: Tenancy | None,
+        suspect: bool,
+        boot_as: Shape | None,
+        replacing: Machine | None,
+        spare: bool,
+    ) -> Machine:
         shape = boot_as or source.manifest.shape
         platform = self._platform if boot_as else self._require_portable(source)
         parts = self._parts if boot_as else source.parts()
@@ -95,7 +124,7 @@ class Fleet:
         )
         name = new_id()
         machine = self._machines[name] = Machine(
-            self._root / name, self._cgroup.child(name), description
+            self._root / name, self._cgroup.child(name), description, self._config.throughput
         )
         exited = machine.enclosure.exited
         exited.add_done_callback(lambda _: machine.guest.close(_ended()))
@@ -122,7 +151,13 @@ class Fleet:
             raise
         finally:
             self._starts -= not spare
+        if not spare:
+            self._in_use.add(machine)
         return machine
+
+    def in_use(self) -> set[Machine]:
+        """The VMs that have started, and are neither spare nor ending."""
+        return self._in_use - self._dismissed
 
     @property
     def is_starting(self) -> bool:
@@ -132,12 +167,13 @@ class Fleet:
         """Put a frozen spare to use. If it is no longer fit for that, it is removed."""
         self._spares.pop(machine, None)
         try:
-            if not machine.guest.ended:
+            if not (machine.guest.ended or machine.damaged):
                 with self._store.reserved(0), explained("start the VM"):
                     machine.enclosure.cgroup.set_yielding(False)
                     await self.connect(machine, tenancy)
                     await machine.unpark()
                 await rituals.introduce(machine.guest, identity, _SUSPECT_TIMEOUT_S)
+                self._in_use.add(machine)
                 return True
         except EngineError as error:
             _log.warning("A VM of the warm pool could not be used: %s", error)
@@ -150,18 +186,33 @@ class Fleet:
 
     @contextlib.asynccontextmanager
     async def checkpoint(
-        self, machine: Machine, owner: str, *, memory: bool, keep_frozen: bool = False
+        self,
+        machine: Machine,
+        owner: str,
+        *,
+        memory: bool,
+        keep_frozen: bool = False,
+        even_if_damaged: bool = False,
     ) -> AsyncIterator[Checkpoint]:
-        """Yield a durable checkpoint for the caller to record. On any failure the VM runs on."""
-        description = machine.description
+        """Yield a durable checkpoint for the caller to record. On any failure the VM runs on.
+
+        A VM that is kept frozen is about to end, so its checkpoint may use the store's reserve.
+        """
+        description, space = machine.description, self._store.space
+        most_mib = description.shape.memory_mib if memory else 0
         async with contextlib.AsyncExitStack() as stack:
             await stack.enter_async_context(self._saving)
-            stack.enter_context(self._store.reserved(description.shape.memory_mib if memory else 0))
+            if space.room_mib() - most_mib < space.reserve_mib:  # Most need far less than that.
+                await stack.enter_async_context(self._saving_alone)
             stack.enter_context(explained("save the sandbox"))
+            await stack.enter_async_context(space.taking(most_mib, use_reserve=keep_frozen))
             draft = stack.enter_context(self._store.draft())
             try:
                 await machine.freeze()
                 await failpoint("checkpoint.frozen")
+                await machine.check_disk()
+                if machine.damaged and not even_if_damaged:
+                    raise SandboxDamaged(f"cannot save the sandbox: {DAMAGE}")
                 await machine.capture(draft, memory=memory)
                 if not keep_frozen:
                     await self._thaw(machine)
@@ -180,10 +231,27 @@ class Fleet:
                 raise
 
     def require_possible(self, shape: Shape) -> None:
-        if shape.memory_mib > self._memory_mib:
+        if (mib := needed_mib(shape, self._platform.vmm)) > self._memory_mib:
             raise InvalidRequest(
-                f"{shape.memory_mib} MiB of memory is over this host's {self._memory_mib} MiB"
+                f"{shape.memory_mib} MiB of memory, or {mib} with its VMM's, is over this host's "
+                f"{self._memory_mib} MiB"
             )
+
+    async def settle(self, machine: Machine) -> None:
+        """Freeze or thaw it, as its `stall` has it."""
+        try:
+            await machine.settle()
+        except HostError as error:
+            if not machine.guest.ended:
+                _log.error("VM %s did not stall or continue: %s", machine.id, error)
+                machine.waiting_for_room = True  # Has the guard try again.
+
+    async def apply_throughput(self, machine: Machine) -> None:
+        """The settings may have changed since an adopted VM started."""
+        try:
+            await machine.limit(self._config.throughput)
+        except (HostError, OSError) as error:
+            _log.error("VM %s keeps its old limits of throughput: %s", machine.id, error)
 
     async def connect(self, machine: Machine, tenancy: Tenancy) -> None:
         await self._gateway.attach(machine.id, tenancy, machine.enclosure.network.listeners)
@@ -202,12 +270,16 @@ class Fleet:
         except (OSError, HostError) as error:
             _log.error("VM %s is left for the next start to remove: %s", machine.id, error)
         self._machines.pop(machine.id, None)
+        self._in_use.discard(machine)
         self._dismissed.discard(machine)
 
     def adopt(self, machine_id: str) -> Machine | None:
         machine = Machine.adopt(self._root / machine_id, self._cgroup.child(machine_id))
         if machine:
             self._machines[machine_id] = machine
+            self._in_use.add(machine)
+            if self._store.space.ready_mib() < self._store.space.floor_mib:
+                machine.set_stall(DISK_FULL)
             machine.enclosure.exited.add_done_callback(lambda _: machine.guest.close(_ended()))
         return machine
 
@@ -265,7 +337,7 @@ class Fleet:
 
     def _admit(self, shape: Shape, replacing: Machine | None, spare: bool) -> None:
         def fits(others: list[Machine]) -> bool:
-            used_mib = _memory_mib(others) + shape.memory_mib
+            used_mib = _memory_mib(others) + needed_mib(shape, self._platform.vmm)
             return len(others) < self._max_machines and used_mib <= self._memory_mib
 
         self.require_possible(shape)
@@ -330,8 +402,13 @@ def gateway_uid(data_dir: Path) -> int:
     return FIRST_UID + _UID_COUNT + int(content_key(str(data_dir)), 16) % _UID_COUNT
 
 
+def guests_memory_mib() -> int:
+    total = hardware.memory_mib()
+    return total - _HOST_MIB - int(total * _HOST_SHARE)
+
+
 def _memory_mib(machines: list[Machine]) -> int:
-    return sum(each.description.shape.memory_mib for each in machines)
+    return sum(each.needed_mib for each in machines)
 
 
 def _ended() -> EngineError:

@@ -15,7 +15,7 @@ from engine.guest.client import within
 from engine.machine import Machine
 from engine.records import Environment
 from engine.store.manifest import Checkpoint
-from engine.tasks import Tasks
+from engine.tasks import Tasks, keep_running
 from envd import wire
 
 MAX_STOCKS = 8
@@ -43,7 +43,7 @@ class Pool:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        refilling = asyncio.create_task(self._keep_filled())
+        refilling = asyncio.create_task(keep_running(self._keep_filled))
         try:
             yield
         finally:

@@ -130,6 +130,7 @@ class SandboxRecord(msgspec.Struct, frozen=True, kw_only=True):
     paused_at: float | None = None
     has_memory: bool = True
     unresponsive_at_pause: bool = False
+    damaged: bool = False  # The host has lost a write to its disk.
 
 
 class Furnishing(msgspec.Struct, frozen=True):
@@ -183,6 +184,11 @@ class Template(msgspec.Struct, frozen=True, kw_only=True):
     name: str | None
     created_at: float
     builds: dict[str, Build]
+
+    @property
+    def checkpoint_ids(self) -> set[str]:
+        builds = self.builds.values()
+        return {name for each in builds for name in (each.checkpoint_id, *each.booted.values())}
 
 
 class JobStatus(enum.StrEnum):

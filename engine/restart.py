@@ -42,21 +42,28 @@ async def recover(transitions: Transitions, fleet: Fleet, tasks: Tasks) -> None:
         transitions.schedule(sandbox, float("inf") if deadline is None else deadline - time.time())
         if not sandbox.paused:
             await sandbox.lock.acquire()
-            tasks.spawn(_revive(transitions, sandbox, adopted.get(sandbox.id)))
+            tasks.spawn(_revive(transitions, fleet, sandbox, adopted.get(sandbox.id)))
 
 
 async def suspend_all(transitions: Transitions) -> bool:
-    """Save every running sandbox, and say whether all were. The rest run on, to be adopted."""
+    """Save every running sandbox, and say whether all were. The rest wait to be adopted."""
 
     async def suspend(sandbox: Sandbox) -> bool:
         async with sandbox.lock:
             try:
                 if sandbox.machine:
                     await transitions.pause(
-                        sandbox, memory=True, strict=False, state=State.SUSPENDED
+                        sandbox,
+                        memory=True,
+                        strict=False,
+                        state=State.SUSPENDED,
+                        even_if_damaged=True,
                     )
             except EngineError as error:
-                sandbox.log(f"Sandbox is left running, as it cannot be saved: {error}", "error")
+                sandbox.log(f"Sandbox is left frozen, as it cannot be saved: {error}", "error")
+                with contextlib.suppress(EngineError):  # Nothing would watch what it writes.
+                    if sandbox.machine:
+                        await sandbox.machine.freeze()
                 return False
             return True
 
@@ -66,10 +73,12 @@ async def suspend_all(transitions: Transitions) -> bool:
     return all(await asyncio.gather(*map(suspend, running)))
 
 
-async def _revive(transitions: Transitions, sandbox: Sandbox, machine: Machine | None) -> None:
+async def _revive(
+    transitions: Transitions, fleet: Fleet, sandbox: Sandbox, machine: Machine | None
+) -> None:
     try:
         if machine:
-            await _take_over(transitions, sandbox, machine)
+            await _take_over(transitions, fleet, sandbox, machine)
         elif sandbox.remaining_s <= 0:
             await transitions.expire(sandbox)
         else:
@@ -81,14 +90,18 @@ async def _revive(transitions: Transitions, sandbox: Sandbox, machine: Machine |
         sandbox.lock.release()
 
 
-async def _take_over(transitions: Transitions, sandbox: Sandbox, machine: Machine) -> None:
+async def _take_over(
+    transitions: Transitions, fleet: Fleet, sandbox: Sandbox, machine: Machine
+) -> None:
     try:
         await machine.thaw()
+        await fleet.apply_throughput(machine)
     except EngineError:
         machine.enclosure.kill()
     with contextlib.suppress(EngineError):  # A guest that does not answer is still adopted.
         identity = transitions.identity(sandbox.record)
-        await rituals.introduce(machine.guest, identity, _GREETING_TIMEOUT_S)
+        if not machine.stall:
+            await rituals.introduce(machine.guest, identity, _GREETING_TIMEOUT_S)
     await transitions.inherit_parent(sandbox, machine)
     transitions.attach(sandbox, machine)
     sandbox.log("Sandbox adopted after a restart")

@@ -12,6 +12,7 @@ Place = tuple[float, str]
 class Roster:
     def __init__(self, sandboxes: Iterable[Sandbox]) -> None:
         self.by_id: dict[str, Sandbox] = {}
+        self.running = collections.defaultdict[str, set[Sandbox]](set)  # With a VM, by owner.
         self._places: dict[str, Place] = {}
         self._orders = collections.defaultdict[str, list[Place]](list)
         for sandbox in sorted(sandboxes, key=lambda each: each.record.started_at):

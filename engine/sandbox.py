@@ -49,6 +49,7 @@ class Sandbox:
         # False while a change is under way that requests should wait for.
         self.serving = False
         self.gone = False
+        self.recent_writes = 0.0  # Its last VM's, so that a pause does not make a writer light.
         # The deadline on the monotonic clock, so that setting the host's clock does not move it.
         self.due: float | None = None
         self.timer: asyncio.TimerHandle | None = None
@@ -60,6 +61,15 @@ class Sandbox:
     @property
     def paused(self) -> bool:
         return self.record.state is State.PAUSED
+
+    @property
+    def stall(self) -> str | None:
+        """Why it is frozen until there is room on the disk."""
+        return self.machine.stall if self.machine else None
+
+    @property
+    def damaged(self) -> bool:
+        return self.machine.damaged if self.machine else self.record.damaged
 
     @property
     def remaining_s(self) -> float:

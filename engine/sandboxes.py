@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from engine.errors import (
     NotFound,
     SandboxPaused,
     ShuttingDown,
+    StepFailed,
 )
 from engine.failpoints import failpoint
 from engine.guest.client import Guest
@@ -43,6 +45,7 @@ from engine.tasks import Tasks, outcome
 from engine.transitions import Transitions, retention_s
 
 _MIN_AUTO_RESUME_S = 300
+_log = logging.getLogger(__name__)
 
 
 class SavedUnresponsive(GuestUnresponsive):
@@ -98,10 +101,11 @@ class Sandboxes:
         memory_mib: int | None = None,
     ) -> Sandbox:
         async def work() -> list[Sandbox]:
-            await self._quotas.require_disk(owner)
-            source = self._built_ins.resolve(owner, template)
-            with self._catalog.using(source):
-                return [await self._create(owner, source, options, vcpus, memory_mib)]
+            with _logging_failure(owner, f"A create from {template[:200]!r}"):
+                await self._quotas.require_disk(owner)
+                source = self._built_ins.resolve(owner, template)
+                with self._catalog.using(source):
+                    return [await self._create(owner, source, options, vcpus, memory_mib)]
 
         sandbox = (await self._or_discard(work()))[0]
         assert isinstance(sandbox, Sandbox)
@@ -115,15 +119,19 @@ class Sandboxes:
         async def child(checkpoint: Checkpoint) -> Sandbox | EngineError:
             copy = Sandbox(replace(sandbox.record, id=new_id("i"), started_at=time.time()))
             try:
-                await self._run_new(copy, checkpoint, boot=False, timeout_s=timeout_s)
+                with _logging_failure(copy.record.owner, f"A fork of {sandbox.id}"):
+                    await self._run_new(copy, checkpoint, boot=False, timeout_s=timeout_s)
             except EngineError as error:
                 return error
             copy.log(f"Sandbox forked from {sandbox.id}")
             return copy
 
         async def work() -> Sequence[Sandbox | EngineError]:
-            await self._quotas.require_disk(sandbox.record.owner)
             with contextlib.ExitStack() as stack:
+                stack.enter_context(
+                    _logging_failure(sandbox.record.owner, f"A fork of {sandbox.id}")
+                )
+                await self._quotas.require_disk(sandbox.record.owner)
                 async with (
                     self._running(sandbox),
                     self._transitions.checkpoint(sandbox, memory=True) as saved,
@@ -262,7 +270,10 @@ class Sandboxes:
                     saved = await self._store.load(build.checkpoint_id, record.owner)
                     record = replace(record, shape=build.shape, checkpoint_id=saved.id)
                     record = replace(
-                        record, has_memory=saved.has_memory, unresponsive_at_pause=False
+                        record,
+                        has_memory=saved.has_memory,
+                        unresponsive_at_pause=False,
+                        damaged=False,
                     )
                     if sandbox.machine:
                         boot = not saved.has_memory
@@ -281,10 +292,13 @@ class Sandboxes:
     def wakes_on_traffic(self, sandbox: Sandbox) -> bool:
         return sandbox.record.options.auto_resume and sandbox.record.has_memory
 
-    async def reach(self, sandbox: Sandbox) -> Guest:
-        """Return its guest, after any change under way. Resumes it if it wakes on traffic."""
+    async def reach(self, sandbox: Sandbox, *, reading: bool = False) -> Guest:
+        """Return its guest, after any change under way. Resumes it if it wakes on traffic.
+
+        Every call says why if it is stalled, or if it is damaged and the caller is not `reading`.
+        """
         if sandbox.serving and sandbox.machine:
-            return sandbox.machine.guest
+            return sandbox.machine.guest_for_clients(reading=reading)
 
         async def work() -> Guest:
             async with self._existing(sandbox):
@@ -293,7 +307,7 @@ class Sandboxes:
                     await self._resume(sandbox, sandbox.record, False, timeout_s)
                 if sandbox.machine is None:
                     raise SandboxPaused(f"sandbox {sandbox.id} is paused")
-                return sandbox.machine.guest
+                return sandbox.machine.guest_for_clients(reading=reading)
 
         return await self._tasks.complete(work())
 
@@ -397,3 +411,16 @@ class Sandboxes:
         loss = self._tables.losses.rows.get(sandbox_id)
         why = f"was lost: {loss.reason}" if loss and loss.owner == owner else "does not exist"
         return NotFound(f"sandbox {sandbox_id[:64]!r} {why}")
+
+
+@contextlib.contextmanager
+def _logging_failure(owner: str, what: str) -> Iterator[None]:
+    try:
+        yield
+    except EngineError as error:
+        # A command's failure quotes the user.
+        why = "its template's commands fail" if isinstance(error, StepFailed) else str(error)
+        _log.warning(
+            "%s failed for team %s: %r", what, owner, why, extra={"fields": {"team": owner}}
+        )
+        raise

@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from engine.errors import EngineError, ShuttingDown
 
+_RESTART_S = 1
 _T = TypeVar("_T")
 _log = logging.getLogger(__name__)
 
@@ -48,3 +49,13 @@ class Tasks:
 async def outcome(task: asyncio.Task[_T]) -> _T:
     await asyncio.wait([task])  # Unlike awaiting it, this passes on no cancellation.
     return task.result()
+
+
+async def keep_running(loop: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    """Run a background loop until it returns or is cancelled. If it fails, it starts again."""
+    while True:
+        try:
+            return await loop()
+        except Exception:
+            _log.exception("%s failed, and is started again", loop.__qualname__)
+        await asyncio.sleep(_RESTART_S)

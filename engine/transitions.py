@@ -7,7 +7,7 @@ needs is made first, the record is committed, and what only the old one needed g
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 
 from msgspec.structs import replace
 
@@ -25,7 +25,7 @@ from engine.fleet import Fleet, explained
 from engine.guest import rituals, services
 from engine.guest.client import within
 from engine.guest.scripts import Transcript
-from engine.machine import Machine
+from engine.machine import DAMAGE, Machine
 from engine.pool import Pool
 from engine.records import Egress, Loss, OnTimeout, SandboxRecord, Shape, State
 from engine.roster import Roster
@@ -40,6 +40,7 @@ VariablesOf = Callable[[SandboxRecord], Mapping[str, str]]
 _SERVICES_TIMEOUT_S = 40
 _MAX_LOSSES = 1000
 _RETRY_EXPIRY_S = 10
+_RETRY_WRITE_S = 2
 _LONGEST_TIMER_S = 3600
 
 
@@ -139,8 +140,36 @@ class Transitions:
                 sandbox.serving = False
                 self._tasks.spawn(self._bury(sandbox, machine))
 
+        def on_stall() -> None:
+            if machine.stall:
+                sandbox.log(f"Sandbox is stalled until there is room: {machine.stall}", "warn")
+            else:
+                sandbox.log("Sandbox continues, as there is room again")
+
+        def on_damage() -> None:
+            sandbox.log(f"Sandbox is marked as damaged: {DAMAGE}", "error")
+            self._tasks.spawn(self._insist(sandbox, lambda: self._record_damage(sandbox)))
+
+        self._detach(sandbox)
         sandbox.machine, sandbox.serving = machine, True
+        self.roster.running[sandbox.record.owner].add(sandbox)
+        machine.writes.recent += sandbox.recent_writes
+        machine.on_stall, machine.on_damage = on_stall, on_damage
         machine.enclosure.exited.add_done_callback(on_exit)
+        if machine.stall:
+            on_stall()
+        if sandbox.record.damaged:
+            machine.damaged = True
+        elif machine.damaged:
+            on_damage()
+
+    def _detach(self, sandbox: Sandbox) -> Machine | None:
+        machine, sandbox.machine = sandbox.machine, None
+        self.roster.running[sandbox.record.owner].discard(sandbox)
+        if machine:
+            sandbox.recent_writes = machine.writes.recent
+            machine.on_stall = machine.on_damage = lambda: None
+        return machine
 
     async def inherit_parent(self, sandbox: Sandbox, machine: Machine) -> None:
         """Spare an adopted VM's next checkpoint from hashing its whole disk."""
@@ -155,8 +184,9 @@ class Transitions:
         """Save a sandbox that runs on. The checkpoint is kept until the block ends."""
         machine = sandbox.machine
         assert machine
-        if not await rituals.flush(machine.guest) and not memory:
-            raise GuestUnresponsive(_UNRESPONSIVE)
+        flushed = await _flush(machine)
+        if machine.stall or not (flushed or memory):
+            raise machine.refusal() or GuestUnresponsive(_UNRESPONSIVE)
         with self._collecting():
             async with self._fleet.checkpoint(
                 machine, sandbox.record.owner, memory=memory
@@ -167,25 +197,38 @@ class Transitions:
                 yield checkpoint
 
     async def pause(
-        self, sandbox: Sandbox, *, memory: bool, strict: bool, state: State = State.PAUSED
+        self,
+        sandbox: Sandbox,
+        *,
+        memory: bool,
+        strict: bool,
+        state: State = State.PAUSED,
+        even_if_damaged: bool = False,
     ) -> None:
         """If the guest does not answer, `strict` refuses; else its memory is saved as it is."""
         machine, record = sandbox.machine, sandbox.record
         assert machine
         with self._holding_requests(sandbox), self._collecting():
-            responsive = await rituals.flush(machine.guest)
-            if strict and not responsive:
-                raise GuestUnresponsive(_UNRESPONSIVE)
-            memory = memory or not responsive
-            saving = self._fleet.checkpoint(machine, record.owner, memory=memory, keep_frozen=True)
+            flushed = await _flush(machine)
+            if strict and not flushed:
+                raise machine.refusal() or GuestUnresponsive(_UNRESPONSIVE)
+            memory, responsive = memory or not flushed, flushed or bool(machine.stall)
+            saving = self._fleet.checkpoint(
+                machine,
+                record.owner,
+                memory=memory,
+                keep_frozen=True,
+                even_if_damaged=even_if_damaged,
+            )
             async with saving as checkpoint:
                 record = replace(record, state=state, checkpoint_id=checkpoint.id, machine_id=None)
                 record = replace(record, has_memory=memory, unresponsive_at_pause=not responsive)
+                record = replace(record, damaged=machine.damaged)
                 lifetime_s = sandbox.remaining_s
                 if state is State.PAUSED:
                     record, lifetime_s = replace(record, paused_at=time.time()), retention_s(record)
                 await self.commit(sandbox, record, lifetime_s)
-            sandbox.machine = None
+            self._detach(sandbox)
             await failpoint("pause.committed")
             await self._fleet.destroy(machine, GuestPaused("the sandbox was paused"))
         sandbox.log("Sandbox paused" if memory else "Sandbox paused without its memory")
@@ -199,11 +242,18 @@ class Transitions:
         sandbox.log("Sandbox booted from its disk" if boot else "Sandbox resumed")
 
     async def remove(self, sandbox: Sandbox) -> None:
-        machine = sandbox.machine
-        with self._holding_requests(sandbox), explained("delete the sandbox"):
+        with self._holding_requests(sandbox):
+            await self._delete_record(sandbox)
+        await self._discard(sandbox)
+
+    async def _delete_record(self, sandbox: Sandbox) -> None:
+        with explained("delete the sandbox"):
             await failpoint("kill.begun")
             await self._tables.sandboxes.delete(sandbox.id)
-        sandbox.gone, sandbox.serving, sandbox.machine = True, False, None
+
+    async def _discard(self, sandbox: Sandbox) -> None:
+        machine = self._detach(sandbox)
+        sandbox.gone, sandbox.serving = True, False
         self.roster.remove(sandbox)
         sandbox.log("Sandbox ended")
         self.schedule(sandbox, float("inf"))
@@ -216,13 +266,43 @@ class Transitions:
             self._collect_garbage()
 
     async def lose(self, sandbox: Sandbox, reason: str) -> None:
+        """It ends now, even if that cannot be recorded until later."""
+
+        async def record() -> None:
+            losses = self._tables.losses
+            with contextlib.suppress(EngineError):  # Only an explanation; the removal matters more.
+                await losses.put(Loss(sandbox.id, sandbox.record.owner, reason))
+                if len(losses.rows) > _MAX_LOSSES:
+                    await losses.delete(next(iter(losses.rows)))
+            await self._delete_record(sandbox)
+
+        async def record_later() -> None:
+            await self._insist(sandbox, record)
+            self._collect_garbage()
+
         sandbox.log(f"Sandbox is lost: {reason}", "warn")
-        losses = self._tables.losses
-        with contextlib.suppress(EngineError):  # Only an explanation; the removal matters more.
-            await losses.put(Loss(sandbox.id, sandbox.record.owner, reason))
-            if len(losses.rows) > _MAX_LOSSES:
-                await losses.delete(next(iter(losses.rows)))
-        await self.remove(sandbox)
+        try:
+            await record()
+        except EngineError as error:
+            sandbox.log(f"Its loss cannot be recorded yet: {error}", "error")
+            self._tasks.spawn(record_later())
+        await self._discard(sandbox)
+
+    async def _record_damage(self, sandbox: Sandbox) -> None:
+        async with sandbox.lock:
+            if sandbox.machine and sandbox.machine.damaged:
+                await self.commit(sandbox, replace(sandbox.record, damaged=True))
+
+    async def _insist(self, sandbox: Sandbox, write: Callable[[], Awaitable[None]]) -> None:
+        """Try until it is written, or the server stops."""
+        while True:
+            try:
+                return await write()
+            except EngineError as error:
+                if self._tasks.closing:
+                    sandbox.log(f"Its state is left unrecorded: {error}", "error")
+                    return None
+            await asyncio.sleep(_RETRY_WRITE_S)
 
     async def commit(
         self, sandbox: Sandbox, record: SandboxRecord, lifetime_s: float | None = None
@@ -251,9 +331,8 @@ class Transitions:
         elif record.state is State.SUSPENDED:
             await self.stay_paused(sandbox)
         else:
-            await self.pause(
-                sandbox, memory=record.options.on_timeout is OnTimeout.PAUSE, strict=False
-            )
+            memory = record.options.on_timeout is OnTimeout.PAUSE
+            await self.pause(sandbox, memory=memory, strict=False, even_if_damaged=True)
 
     async def stay_paused(self, sandbox: Sandbox) -> None:
         record = replace(sandbox.record, state=State.PAUSED, paused_at=time.time())
@@ -311,6 +390,20 @@ class Transitions:
 _UNRESPONSIVE = (
     "the sandbox's daemon does not answer, so its files cannot be flushed; it keeps running"
 )
+
+
+async def _flush(machine: Machine) -> bool:
+    """Say whether the guest wrote out its files. One that stalls is not waited for."""
+    if machine.stall:
+        return False
+    flushing = asyncio.create_task(rituals.flush(machine.guest))
+    stalling = asyncio.create_task(machine.stalled.wait())
+    try:
+        await asyncio.wait([flushing, stalling], return_when=asyncio.FIRST_COMPLETED)
+        return flushing.done() and flushing.result()
+    finally:
+        flushing.cancel()
+        stalling.cancel()
 
 
 def retention_s(record: SandboxRecord) -> float:

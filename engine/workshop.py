@@ -7,7 +7,7 @@ from engine.catalog import BUILT_IN
 from engine.egress.authority import Authorities
 from engine.egress.messages import Decision, Plan
 from engine.egress.supervisor import Tenancy
-from engine.errors import EngineError, GuestUnresponsive, ShuttingDown
+from engine.errors import EngineError, GuestUnresponsive, ShuttingDown, StoreFull
 from engine.fleet import Fleet
 from engine.guest import rituals
 from engine.guest.client import Guest
@@ -87,6 +87,7 @@ class Bench:
         tenancy = None if self.owner == BUILT_IN else Tenancy(self.owner, lambda: plan, self._audit)
         identity = rituals.identity(environment)
         self._machine = await self._fleet.start(source, identity, tenancy, boot_as=boot_as)
+        self._machine.on_stall = self._machine.on_damage = self._on_full_disk
         self.require_wanted()
         return self._machine.guest
 
@@ -117,6 +118,10 @@ class Bench:
         machine, self._machine = self._machine, None
         if machine:
             await self._fleet.destroy(machine)
+
+    def _on_full_disk(self) -> None:
+        """A build can be tried again, so it gives its space back instead of waiting."""
+        self.abort(StoreFull("the server's disk is too full for this build"))
 
     def _audit(self, decision: Decision) -> None:
         target = decision.name or decision.address

@@ -72,7 +72,7 @@ def _own_settings(settings: Settings, with_interpreter: bool) -> Settings:
     """It shares only the cache of images with the operator's server."""
     if with_interpreter and not importlib.util.find_spec("e2b_code_interpreter"):
         raise UsageError("two rows need: pip install e2b-code-interpreter")
-    needed_mib = (commands.IDLE_SANDBOXES + 1) * 512
+    needed_mib = (commands.IDLE_SANDBOXES + 1) * 1024  # With the VMMs' and the host's shares.
     own = Settings(
         data_dir=str(settings.data_path / f"bench-{os.getpid()}"),
         cache_dir=str(engine_config(settings).cache_dir),

@@ -17,6 +17,11 @@ from e2b_compat.services import Services
 from engine import GuestUnavailable, Sandbox
 
 _SERVICES = {"/process.Process": process.METHODS, "/filesystem.Filesystem": filesystem.METHODS}
+_READS = {
+    ("GET", "/files"),
+    ("POST", "/filesystem.Filesystem/Stat"),
+    ("POST", "/filesystem.Filesystem/ListDir"),
+}
 
 
 async def serve_envd(services: Services, sandbox: Sandbox, request: Request, send: Send) -> None:
@@ -24,7 +29,7 @@ async def serve_envd(services: Services, sandbox: Sandbox, request: Request, sen
     require_reachable(services, sandbox)
     if route != ("GET", "/health") or sandbox.paused:  # Only the token's holder may wake it.
         authorize(request, services.credentials.access_token(sandbox.id))
-    guest = await reach(services, sandbox)
+    guest = await reach(services, sandbox, reading=route in _READS)
 
     service, _, name = request.scope["path"].rpartition("/")
     if request.method == "POST" and service in _SERVICES:

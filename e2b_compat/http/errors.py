@@ -11,6 +11,7 @@ _STATUSES: dict[type[Exception], int] = {
     engine.SandboxPaused: 404,
     engine.AlreadyExists: 409,
     engine.CheckpointUnusable: 422,
+    engine.SandboxDamaged: 422,
     engine.StepFailed: 422,
     engine.HostFull: 429,
     engine.GuestUnavailable: 502,
@@ -71,7 +72,9 @@ def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, engine.SavedUnresponsive):
         return ApiError(409, str(error), error_code="sandbox_snapshot_guest_agent_unresponsive")
     status = next((_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES), 500)
-    if status in (422, 500, 507) and not isinstance(error, engine.StepFailed):  # It quotes users.
+    # The first quotes users, and the others were logged when they began.
+    quiet = isinstance(error, engine.StepFailed | engine.SandboxStalled | engine.SandboxDamaged)
+    if status in (422, 500, 507) and not quiet:
         _log.error("A request failed: %r", str(error))
     # Another try would only wait as long again.
     hopeless = isinstance(error, engine.GuestUnresponsive | engine.TemplateNotReady)

@@ -22,6 +22,7 @@ from engine.store.manifest import Checkpoint
 from engine.store.tables import Table
 
 MAX_UPLOAD_BYTES = 4 * 2**30
+MAX_CONCURRENT_UPLOADS = 16
 _BATCH_BYTES = 1024 * 1024
 
 
@@ -35,6 +36,10 @@ class BuildCache:
         uploads.mkdir(mode=0o700, exist_ok=True)
         self._drafts.mkdir(mode=0o700)
         self._needed: collections.Counter[Path] = collections.Counter()
+        # The rest wait, since an SDK may send all of a template's uploads at once.
+        self._receiving = collections.defaultdict[str, asyncio.Semaphore](
+            lambda: asyncio.Semaphore(MAX_CONCURRENT_UPLOADS)
+        )
         self._changing = asyncio.Lock()
 
     async def find(self, key: str) -> tuple[Layer, Checkpoint] | None:
@@ -102,21 +107,29 @@ class BuildCache:
     async def receive(self, upload: Path, size: int, content: AsyncIterable[bytes]) -> None:
         """Store all of it or nothing. `size` is 0 if unknown. The host never looks inside."""
         _require_within_limit(size)
-        draft, batch = self._drafts / secrets.token_hex(10), bytearray()
-        with self._store.reserved(size // 2**20), explained("store the upload"):
-            try:
-                with open(draft, "xb", opener=files.private) as file:
-                    async for data in content:
-                        batch += data
-                        _require_within_limit(file.tell() + len(batch))
-                        if len(batch) >= _BATCH_BYTES:
-                            await asyncio.to_thread(file.write, batch)
-                            batch = bytearray()
-                    file.write(batch)
-                await asyncio.to_thread(files.sync, draft)
-                draft.rename(upload)
-            finally:
-                draft.unlink(missing_ok=True)
+        # No space is held for what has yet to arrive, since it may never.
+        self._store.space.require(size // 2**20)
+        draft = self._drafts / secrets.token_hex(10)
+        async with self._receiving[upload.stem]:
+            with explained("store the upload"):
+                try:
+                    await self._write(draft, content)
+                    draft.rename(upload)
+                finally:
+                    draft.unlink(missing_ok=True)
+
+    async def _write(self, path: Path, content: AsyncIterable[bytes]) -> None:
+        batch = bytearray()
+        with open(path, "xb", opener=files.private) as file:
+            async for data in content:
+                batch += data
+                _require_within_limit(file.tell() + len(batch))
+                if len(batch) >= _BATCH_BYTES:
+                    async with self._store.space.taking(len(batch) // 2**20):
+                        await asyncio.to_thread(file.write, batch)
+                    batch = bytearray()
+            file.write(batch)
+        await asyncio.to_thread(files.sync, path)
 
     def _list_uploads(self) -> list[tuple[Path, os.stat_result]]:
         return [(path, path.stat()) for path in self._uploads.iterdir() if path != self._drafts]

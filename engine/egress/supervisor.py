@@ -14,6 +14,7 @@ from engine.egress.messages import Attach, Audit, Decision, Detach, Plan, Site, 
 from engine.errors import HostError
 from engine.host.firewall import OutputFilter
 from engine.host.gateway_process import GatewayProcess
+from engine.tasks import keep_running
 
 _CHECK_INTERVAL_S = 3
 _MIRROR_INTERVAL_S = 30
@@ -54,8 +55,8 @@ class Gateway:
             await self._resolve_mirrors()
             await self._survey()
             await self._start()
-            for work in (self._supervise(), self._patrol(), self._follow_mirrors()):
-                stack.push_async_callback(_cancel, asyncio.create_task(work))
+            for loop in (self._supervise, self._patrol, self._follow_mirrors):
+                stack.push_async_callback(_cancel, asyncio.create_task(keep_running(loop)))
             yield
 
     async def attach(self, key: str, tenancy: Tenancy, listeners: Listeners) -> None:

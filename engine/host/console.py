@@ -1,9 +1,10 @@
-"""A VM's serial console, through a FIFO that a later server can reopen."""
+"""A VM's serial console or its VMM's log, through a FIFO that a later server can reopen."""
 
 import asyncio
 import contextlib
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 _TAIL_BYTES = 4096
@@ -14,14 +15,15 @@ _READ_INTERVAL_S = 0.1
 class Console:
     """Drained at a bounded rate; only the tail is kept."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, on_data: Callable[[bytes], None] = lambda _: None) -> None:
+        self._on_data = on_data
         self._fd = os.open(path, os.O_RDWR | os.O_NONBLOCK)
         self._tail = b""
         self._loop = asyncio.get_running_loop()
         self._timer = self._loop.call_later(0, self._listen)
 
     def tail(self) -> str:
-        self._read()
+        self.read()
         text = self._tail.decode(errors="backslashreplace").replace("\r", "")
         return re.sub(
             r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda bad: repr(bad[0])[1:-1], text
@@ -37,10 +39,12 @@ class Console:
         self._loop.add_reader(self._fd, self._on_readable)
 
     def _on_readable(self) -> None:
-        self._read()
+        self.read()
         self._loop.remove_reader(self._fd)
         self._timer = self._loop.call_later(_READ_INTERVAL_S, self._listen)
 
-    def _read(self) -> None:
+    def read(self) -> None:
         with contextlib.suppress(OSError):
-            self._tail = (self._tail + os.read(self._fd, _READ_BYTES))[-_TAIL_BYTES:]
+            data = os.read(self._fd, _READ_BYTES)
+            self._tail = (self._tail + data)[-_TAIL_BYTES:]
+            self._on_data(data)

@@ -8,7 +8,7 @@ import signal
 import socket
 import stat
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ from engine.host.syscalls import read_setting
 # Joins its cgroup or exits, so no VMM is ever untracked, whenever the server dies.
 _GATE = 'while [ "$1" != -- ]; do echo 0 > "$1" || exit; shift; done; shift; exec "$@"'
 _EXIT_WAIT_S = 5
+VMM_LOG = "vmm.log"  # A FIFO in the jail, which works on a full disk. The guest cannot write to it.
 
 
 class Program(NamedTuple):
@@ -36,24 +37,29 @@ class Enclosure:
         self.pid = 0
         self.exited: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._network: NetworkNamespace | None = None
+        self.on_log: Callable[[bytes], None] = lambda _: None
         self._console: Console | None = None
+        self._log: Console | None = None
         self._child: subprocess.Popen[bytes] | None = None
         self._pidfd: int | None = None
 
-    def build(self, cpus: int, memory_mib: int) -> None:
+    def build(self, cpus: int, memory_mib: int, network_mib_per_s: int = 0) -> None:
         """Blocks."""
         self.jail.mkdir(parents=True, mode=0o700)
         os.chown(self.jail, self.uid, self.uid)
         os.mkfifo(self.directory / "console", 0o600)
+        os.mkfifo(self.directory / VMM_LOG, 0o600)
+        os.chown(self.directory / VMM_LOG, self.uid, self.uid)
+        os.link(self.directory / VMM_LOG, self.jail / VMM_LOG)
         self.cgroup.create(cpus, memory_mib)
-        self._network = NetworkNamespace.create(self.uid)
+        self._network = NetworkNamespace.create(self.uid, network_mib_per_s)
 
     async def launch(
         self, program: contextlib.AbstractContextManager[Program], *, forks: bool = False
     ) -> None:
         """Start the VMM. `program` is entered in a thread, so it may block. With `forks`, it
         leaves the VMM running and exits."""
-        self._console = Console(self.directory / "console")
+        self._listen()
         child = self._child = await asyncio.to_thread(self._spawn, program)
         if not forks:
             self._watch(child.pid, os.pidfd_open(child.pid))
@@ -65,7 +71,7 @@ class Enclosure:
         if not self._watch_member():
             return False
         self._network = NetworkNamespace.of_process(self.pid)
-        self._console = Console(self.directory / "console")
+        self._listen()
         return True
 
     @property
@@ -99,7 +105,13 @@ class Enclosure:
         return fd
 
     def console_tail(self) -> str:
-        return self._console.tail() if self._console else ""
+        """The end of the VMM's log, then that of the console."""
+        return "\n".join(each.tail() for each in (self._log, self._console) if each).strip()
+
+    def read_log(self) -> None:
+        """Give `on_log` all that the VMM has said by now."""
+        if self._log:
+            self._log.read()
 
     def is_stopped(self) -> bool:
         with contextlib.suppress(OSError):
@@ -116,10 +128,10 @@ class Enclosure:
         if self._pidfd is not None:
             asyncio.get_running_loop().remove_reader(self._pidfd)
             os.close(self._pidfd)
-        for resource in (self._console, self._network):
+        for resource in (self._console, self._log, self._network):
             if resource:
                 resource.close()
-        self._pidfd = self._console = self._network = None
+        self._pidfd = self._console = self._log = self._network = None
 
     async def destroy(self) -> None:
         def remove() -> None:
@@ -132,6 +144,11 @@ class Enclosure:
             await asyncio.wait([self.exited], timeout=_EXIT_WAIT_S)
         self.release()
         await asyncio.to_thread(remove)
+
+    def _listen(self) -> None:
+        self._console = Console(self.directory / "console")
+        with contextlib.suppress(FileNotFoundError):  # An earlier release started it.
+            self._log = Console(self.directory / VMM_LOG, self.on_log)
 
     def _spawn(
         self, program: contextlib.AbstractContextManager[Program]

@@ -8,7 +8,7 @@ from engine.egress.floor import RESERVED
 from engine.egress.messages import Site
 from engine.errors import HostError
 from engine.host import netfilter, tools
-from envd.wire import GUEST_ADDRESS, HOST_ADDRESS
+from envd.wire import GUEST_ADDRESS, HOST_ADDRESS, PORT
 
 CATCH_ALL_PORT = 1
 # Every address is local in the namespace, so what passes here ends at a socket and goes no further.
@@ -33,7 +33,10 @@ table inet sandbox {{
     }}
 }}
 """
-_recorded: list[bytes] = []
+# Small packets to and from envd have this much to themselves, so that it answers a busy network.
+ENVD_KIB_PER_S = 256
+_SMALL_PACKET_BYTES = 1500
+_recorded: dict[int, list[bytes]] = {}
 _log = logging.getLogger(__name__)
 
 
@@ -42,14 +45,38 @@ def load(rules: str) -> None:
     tools.run(["nft", "-f", "-"], stdin=rules.encode())
 
 
-def load_namespace_rules() -> None:
+def load_namespace_rules(mib_per_s: int = 0) -> None:
     """`nft` compiles them once. Every later namespace gets the kernel's own account of them."""
-    if _recorded:
+    if mib_per_s in _recorded:
         with contextlib.suppress(OSError):  # A kernel may not take back all that it reports.
-            netfilter.replay(_recorded)
+            netfilter.replay(_recorded[mib_per_s])
             return
-    load(NAMESPACE_RULES)
-    _recorded[:] = netfilter.record()
+    load(NAMESPACE_RULES + _throttle(mib_per_s))
+    _recorded[mib_per_s] = netfilter.record()
+
+
+def replace_throttle(mib_per_s: int) -> None:
+    load(_removal("inet throttle") + _throttle(mib_per_s))
+
+
+def _throttle(mib_per_s: int) -> str:
+    """Drops what is over the rate. A queue would make envd's packets wait behind the rest."""
+    chains = "".join(
+        f"""
+        chain {name} {{
+            type filter hook {hook} priority -440; policy accept;
+            tcp {end} {PORT} meta length <= {_SMALL_PACKET_BYTES} \
+                limit rate {ENVD_KIB_PER_S} kbytes/second accept
+            limit rate over {mib_per_s} mbytes/second drop
+        }}"""
+        for name, hook, end in (("sent", "prerouting", "sport"), ("received", "output", "dport"))
+    )
+    return f"table inet throttle {{{chains}\n}}\n" if mib_per_s else ""
+
+
+def _removal(table: str) -> str:
+    # Made first, in case it is absent.
+    return f"table {table}\ndelete table {table}\n"
 
 
 class OutputFilter:
@@ -72,23 +99,19 @@ class OutputFilter:
                     self._generation = generation
                     return
                 _log.warning("The egress filter was removed or changed, and is installed again")
-            load(self._removal() + self._rules(site))
+            load(_removal(self._table) + self._rules(site))
             self._installed = site, self._listing()
 
     def remove(self) -> None:
         with self._lock, contextlib.suppress(HostError):
             self._removed = True
-            load(self._removal())
+            load(_removal(self._table))
 
     def _listing(self) -> bytes:
         try:
             return tools.run(["nft", "list", "table", *self._table.split()])
         except HostError:
             return b""
-
-    def _removal(self) -> str:
-        # Made first, in case it is absent.
-        return f"table {self._table}\ndelete table {self._table}\n"
 
     def _rules(self, site: Site) -> str:
         opened = [

@@ -43,14 +43,14 @@ class NetworkNamespace:
         self._fd = fd
 
     @classmethod
-    def create(cls, tap_owner: int) -> "NetworkNamespace":
+    def create(cls, tap_owner: int, mib_per_s: int = 0) -> "NetworkNamespace":
         with _returning_home():
             syscalls.unshare_network()
             for name, value in _SYSCTLS.items():
                 with contextlib.suppress(FileNotFoundError):  # A host without IPv6.
                     syscalls.write_setting(f"/proc/sys/net/{name}", value)
             _add_tap(tap_owner)
-            firewall.load_namespace_rules()
+            firewall.load_namespace_rules(mib_per_s)
             _claim_every_address()
             return cls(os.open(_THIS_THREAD, os.O_RDONLY))
 
@@ -64,6 +64,11 @@ class NetworkNamespace:
         with _returning_home():
             syscalls.set_network_namespace(self._fd)
             yield
+
+    def limit(self, mib_per_s: int) -> None:
+        """Replace the limit that it was made with. Blocks."""
+        with self.entered():
+            firewall.replace_throttle(mib_per_s)
 
     def tcp_socket(self) -> socket.socket:
         with self.entered():

@@ -1,13 +1,17 @@
 """System calls that Python 3.11 does not wrap."""
 
 import ctypes
+import fcntl
 import os
+import struct
+from pathlib import Path
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _CLONE_NEWNET = 0x40000000
 _CLONE_NEWNS_UTS_IPC = 0x00020000 | 0x04000000 | 0x08000000
 _PUNCH_HOLE_KEEP_SIZE = 0x03
 _MNT_DETACH = 2
+_FITRIM = 0xC0185879
 _PR_SET_DUMPABLE, _PR_SET_NO_NEW_PRIVS = 4, 38
 
 
@@ -49,6 +53,26 @@ def set_network_namespace(fd: int) -> None:
 
 def punch_hole(fd: int, offset: int, length: int) -> None:
     _check(_libc.fallocate(fd, _PUNCH_HOLE_KEEP_SIZE, ctypes.c_long(offset), ctypes.c_long(length)))
+
+
+def allocate(fd: int, offset: int, length: int) -> None:
+    """Unlike `os.posix_fallocate`, it never falls back on writing to the file."""
+    _check(_libc.fallocate(fd, 0, ctypes.c_long(offset), ctypes.c_long(length)))
+
+
+def trim(mount: Path) -> None:
+    """Tell a filesystem's device which blocks are free."""
+    fd = os.open(mount, os.O_RDONLY)
+    try:
+        fcntl.ioctl(fd, _FITRIM, struct.pack("QQQ", 0, 2**64 - 1, 0))
+    finally:
+        os.close(fd)
+
+
+def filesystem_magic(path: Path) -> int:
+    status = (ctypes.c_long * 32)()
+    _check(_libc.statfs(os.fsencode(path), status))
+    return int(status[0])
 
 
 def read_setting(path: str) -> bytes:

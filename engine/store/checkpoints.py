@@ -13,16 +13,16 @@ from pathlib import Path
 
 import msgspec
 
-from engine.errors import CheckpointUnusable, StoreFull
+from engine.errors import CheckpointUnusable
 from engine.failpoints import failpoint
 from engine.host.volume import Volume
 from engine.records import Shape
 from engine.store import files
 from engine.store.manifest import DISK, FORMAT_VERSION, Checkpoint, Manifest, Platform
 from engine.store.seals import Seal, SealedFile, check_file, seal_file
+from engine.store.space import Space
 
 _MANIFEST = "manifest.json"
-_FLOOR_MIB = 128  # Left for running guests' writes.
 _MAX_KNOWN = 32
 _log = logging.getLogger(__name__)
 
@@ -34,19 +34,18 @@ class _Envelope(msgspec.Struct):
 
 
 class CheckpointStore:
-    def __init__(self, volume: Volume, key: bytes) -> None:
-        self._volume, self._key = volume, key
+    def __init__(self, volume: Volume, key: bytes, space: Space | None = None) -> None:
+        self.space, self._key = space or Space(volume), key
         self._root = volume.root / "checkpoints"
         self._root.mkdir(mode=0o700, exist_ok=True)
         self._pins: collections.Counter[str] = collections.Counter()
-        self._reserved_mib = 0
         self._known: dict[tuple[str, str], tuple[Checkpoint, object]] = {}
 
     def ids(self) -> set[str]:
         return {each.name for each in self._root.iterdir()}
 
     def free_mib(self) -> int:
-        return self._volume.free_bytes() // 2**20
+        return self.space.free_mib()
 
     def manifest(self, checkpoint_id: str) -> Manifest:
         """Blocks. The files are not checked."""
@@ -64,19 +63,8 @@ class CheckpointStore:
         finally:
             self._pins -= collections.Counter(checkpoint_ids)
 
-    @contextlib.contextmanager
-    def reserved(self, mib: int) -> Iterator[None]:
-        free_mib = self.free_mib() - self._reserved_mib
-        if free_mib < mib + _FLOOR_MIB:
-            raise StoreFull(
-                f"the server's disk is full: this needs {mib + _FLOOR_MIB} MiB free and "
-                f"{max(0, free_mib)} MiB is; delete paused sandboxes or snapshots"
-            )
-        self._reserved_mib += mib
-        try:
-            yield
-        finally:
-            self._reserved_mib -= mib
+    def reserved(self, mib: int) -> contextlib.AbstractContextManager[None]:
+        return self.space.promised(mib, use_reserve=True)
 
     @contextlib.contextmanager
     def draft(self) -> Iterator[Path]:
@@ -102,9 +90,8 @@ class CheckpointStore:
             seals = {}
             for path in list(draft.iterdir()):
                 inherits = parent and path.name in parent.manifest.files
-                seals[path.name] = seal_file(
-                    path, parent.file(path.name) if parent and inherits else None
-                )
+                older = parent.file(path.name) if parent and inherits else None
+                seals[path.name] = seal_file(path, older, has_room=self.space.is_ample)
             for name, part in (parts or {}).items():
                 files.link(part.path, draft / name)
                 seals[name] = part.seal

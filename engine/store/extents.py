@@ -21,7 +21,7 @@ class Extent(NamedTuple):
     shift: int  # The address on the device, less `start`.
 
 
-def read_extents(fd: int) -> list[Extent] | None:
+def read_extents(fd: int, *, unwritten: bool = False) -> list[Extent] | None:
     """Return a file's written extents, or None if their addresses would prove nothing."""
     extents: list[Extent] = []
     buffer = bytearray(_HEADER.size + _BATCH * _EXTENT.size)
@@ -40,7 +40,7 @@ def read_extents(fd: int) -> list[Extent] | None:
             position, shift = start + length, address - start
             if flags & _NOT_PLAIN_BLOCKS:
                 return None
-            if flags & _UNWRITTEN:
+            if flags & _UNWRITTEN and not unwritten:
                 continue
             if extents and extents[-1][1:] == (start, shift):
                 extents[-1] = Extent(extents[-1].start, position, shift)

@@ -8,7 +8,7 @@ import collections
 import hashlib
 import os
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,11 +37,17 @@ class SealedFile(NamedTuple):
     seal: Seal
 
 
-def seal_file(path: Path, parent: SealedFile | None = None, mode: int = 0o444) -> Seal:
+def seal_file(
+    path: Path,
+    parent: SealedFile | None = None,
+    mode: int = 0o444,
+    has_room: Callable[[], bool] = lambda: True,
+) -> Seal:
     """Make a finished file read-only and durable. Nothing else may have it open.
 
     Scattered writes should reach it by a clone: XFS sets blocks aside near each write to a shared
-    file, and would put the rewritten windows into those pieces.
+    file, and would put the rewritten windows into those pieces. Rewriting can take
+    many times the space of what changed, so it is left out unless the store `has_room`.
     """
     with open(path, "r+b", buffering=0) as file:
         fd = file.fileno()
@@ -54,7 +60,7 @@ def seal_file(path: Path, parent: SealedFile | None = None, mode: int = 0o444) -
             digest = _digest(data)
             if digest:
                 hashes[window] = digest
-            if extents is not None and (window in fragmented or not digest):
+            if extents is not None and (not digest or (window in fragmented and has_room())):
                 punch_hole(fd, window * WINDOW, WINDOW)
                 if digest:
                     files.write_at(fd, data, window * WINDOW)

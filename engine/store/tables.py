@@ -1,5 +1,6 @@
 """The engine's records: read from memory, and written through to SQLite."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -29,6 +30,13 @@ class Table(Generic[_Record]):
         self._database, self._name = database, name
         self._kind: type[_Record] = kind
         self.rows: dict[str, _Record] = {}
+        self._followers: list[Callable[[_Record | None, _Record | None], None]] = []
+
+    def follow(self, on_change: Callable[[_Record | None, _Record | None], None]) -> None:
+        """It is told each row as it was and as it is, beginning with those that are there."""
+        self._followers.append(on_change)
+        for record in self.rows.values():
+            on_change(None, record)
 
     async def load(self) -> None:
         for key, text in await self._database.read(
@@ -43,11 +51,17 @@ class Table(Generic[_Record]):
         sql = f"INSERT OR REPLACE INTO {self._name} VALUES (?, ?, ?)"
         rows = ((each.id, each.owner, msgspec.json.encode(each).decode()) for each in records)
         await self._database.write(*((sql, row) for row in rows))
-        self.rows.update((each.id, each) for each in records)
+        for record in records:
+            self._tell(self.rows.get(record.id), record)
+            self.rows[record.id] = record
 
     async def delete(self, key: str) -> None:
         await self._database.write((f"DELETE FROM {self._name} WHERE id = ?", (key,)))
-        self.rows.pop(key, None)
+        self._tell(self.rows.pop(key, None), None)
+
+    def _tell(self, old: _Record | None, new: _Record | None) -> None:
+        for on_change in self._followers:
+            on_change(old, new)
 
 
 class Tables:
@@ -85,6 +99,5 @@ class Tables:
         sandboxes, templates = self.sandboxes.rows.values(), self.templates.rows.values()
         found = {each.checkpoint_id for each in sandboxes if owner in (None, each.owner)}
         for template in (each for each in templates if owner in (None, each.owner)):
-            for build in template.builds.values():
-                found.update(build.booted.values(), [build.checkpoint_id])
+            found.update(template.checkpoint_ids)
         return found

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Protocol
 
+from engine.config import UNLIMITED, Throughput
 from engine.host.enclosure import Enclosure
 from engine.records import Shape
 from engine.store.manifest import Checkpoint
@@ -29,13 +30,23 @@ class Driver(Protocol):
     name: str
     emulated: bool
     polls_when_frozen: bool
-    overhead_mib: int
+    own_mib: int  # What the VMM itself needs, besides the guest's memory and its page tables.
+    overhead_mib: int  # That, and room for the page cache of its disk.
+    failed_write: bytes  # What its log says when a write to the disk has failed.
+    waits_for_room: bool  # Whether it then stops, and writes again when thawed.
 
     def jail(self, directory: Path) -> Path: ...
 
-    async def boot(self, enclosure: Enclosure, shape: Shape) -> None: ...
+    async def boot(
+        self, enclosure: Enclosure, shape: Shape, throughput: Throughput = UNLIMITED
+    ) -> None: ...
 
-    async def restore(self, enclosure: Enclosure, checkpoint: Checkpoint) -> None: ...
+    async def restore(
+        self, enclosure: Enclosure, checkpoint: Checkpoint, throughput: Throughput = UNLIMITED
+    ) -> None: ...
+
+    async def limit(self, enclosure: Enclosure, throughput: Throughput) -> None:
+        """Replace the limits that it has."""
 
     async def freeze(self, enclosure: Enclosure) -> None: ...
 

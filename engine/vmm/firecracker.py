@@ -11,9 +11,11 @@ from pathlib import Path
 import h11
 
 from engine.architecture import architecture
+from engine.config import UNLIMITED, Throughput
 from engine.errors import HostError
 from engine.host import tools
-from engine.host.enclosure import Enclosure, Program
+from engine.host.enclosure import VMM_LOG, Enclosure, Program
+from engine.host.firewall import ENVD_KIB_PER_S
 from engine.host.network import GUEST_MAC, TAP
 from engine.records import Shape
 from engine.store import files
@@ -39,22 +41,35 @@ class Firecracker:
     name = "firecracker"
     emulated = False
     polls_when_frozen = False
+    own_mib = 16
     overhead_mib = 256
+    failed_write = b"Failed to execute Out virtio block request"
+    waits_for_room = False
 
     def jail(self, directory: Path) -> Path:
         return directory / "firecracker" / directory.name / "root"
 
-    async def boot(self, enclosure: Enclosure, shape: Shape) -> None:
+    async def boot(
+        self, enclosure: Enclosure, shape: Shape, throughput: Throughput = UNLIMITED
+    ) -> None:
         await _launch(enclosure)
         arguments = f"{KERNEL_ARGUMENTS} {architecture().firecracker_kernel_arguments}"
         for path, body in boot_requests(shape, arguments):
             await _request(enclosure, "PUT", path, body)
+        await self.limit(enclosure, throughput)
 
-    async def restore(self, enclosure: Enclosure, checkpoint: Checkpoint) -> None:
+    async def restore(
+        self, enclosure: Enclosure, checkpoint: Checkpoint, throughput: Throughput = UNLIMITED
+    ) -> None:
         await _launch(enclosure, [checkpoint.file(name).path for name in (MEMORY, STATE)])
         assert checkpoint.manifest.platform
         body = load_request(checkpoint.manifest.platform.vmm_version)
         await _request(enclosure, "PUT", "/snapshot/load", body)
+        await self.limit(enclosure, throughput)  # A snapshot has those of its day.
+
+    async def limit(self, enclosure: Enclosure, throughput: Throughput) -> None:
+        for path, body in limit_requests(throughput):
+            await _request(enclosure, "PATCH", path, body)
 
     async def freeze(self, enclosure: Enclosure) -> None:
         await _request(enclosure, "PATCH", "/vm", {"state": "Paused"})
@@ -122,6 +137,24 @@ def boot_requests(shape: Shape, kernel_arguments: str) -> list[tuple[str, dict[s
     ]
 
 
+def limit_requests(throughput: Throughput) -> list[tuple[str, dict[str, object]]]:
+    def bucket(per_second: int) -> dict[str, int]:
+        return {"size": per_second, "refill_time": 1000}  # An empty one is no limit.
+
+    disk = {
+        "bandwidth": bucket(throughput.disk_mib_per_s * 2**20),
+        "ops": bucket(throughput.disk_iops),
+    }
+    # A little above the namespace's limit, so that nothing queues here in front of envd's packets.
+    kib_per_s = throughput.network_mib_per_s * 1024
+    network = {"bandwidth": bucket(kib_per_s and (kib_per_s * 17 // 16 + ENVD_KIB_PER_S) * 1024)}
+    both_ways = {"rx_rate_limiter": network, "tx_rate_limiter": network}
+    return [
+        (f"/drives/{DISK}", {"drive_id": DISK, "rate_limiter": disk}),
+        ("/network-interfaces/eth0", {"iface_id": "eth0", **both_ways}),
+    ]
+
+
 def load_request(version: tuple[int, ...]) -> dict[str, object]:
     return {
         "snapshot_path": STATE,
@@ -150,7 +183,7 @@ def _program(enclosure: Enclosure, inputs: Sequence[Path]) -> Iterator[Program]:
         "--exec-file", os.fspath(directory / "parts/firecracker"),
         "--chroot-base-dir", os.fspath(directory), "--new-pid-ns",
         "--resource-limit", "no-file=256",
-        "--", "--api-sock", _SOCKET, "--level", "Error",
+        "--", "--api-sock", _SOCKET, "--level", "Error", "--log-path", VMM_LOG,
     ]
     # fmt: on
     yield Program(argv)

@@ -12,9 +12,10 @@ from pathlib import Path
 from qemu.qmp import ExecuteError, QMPClient, QMPError
 
 from engine.architecture import architecture
+from engine.config import UNLIMITED, Throughput
 from engine.errors import HostError
 from engine.host import hardware, tools
-from engine.host.enclosure import Enclosure, Program
+from engine.host.enclosure import VMM_LOG, Enclosure, Program
 from engine.host.network import GUEST_MAC
 from engine.records import Shape
 from engine.store import files
@@ -53,30 +54,37 @@ class Qemu:
     name = "qemu"
     emulated = True
     polls_when_frozen = True  # For a timer that was about to fire, on a clock that stands still.
+    own_mib = 160
     overhead_mib = 512
+    failed_write = b"(io-error)\n"  # As the state that it enters.
+    waits_for_room = True
 
     def jail(self, directory: Path) -> Path:
         return directory / "jail"
 
-    async def boot(self, enclosure: Enclosure, shape: Shape) -> None:
+    async def boot(
+        self, enclosure: Enclosure, shape: Shape, throughput: Throughput = UNLIMITED
+    ) -> None:
         @contextlib.contextmanager
         def program() -> Iterator[Program]:
             files.make_empty(enclosure.jail / MEMORY, shape.memory_mib * 2**20, enclosure.uid)
             arguments = f"{KERNEL_ARGUMENTS} {emulated_kernel_arguments()}"
             source = ["-kernel", KERNEL, "-initrd", INITRAMFS, "-append", arguments]
-            with _program(enclosure, shape, source) as ready:
+            with _program(enclosure, shape, throughput, source) as ready:
                 yield ready
 
         await enclosure.launch(program())
 
-    async def restore(self, enclosure: Enclosure, checkpoint: Checkpoint) -> None:
+    async def restore(
+        self, enclosure: Enclosure, checkpoint: Checkpoint, throughput: Throughput = UNLIMITED
+    ) -> None:
         @contextlib.contextmanager
         def program() -> Iterator[Program]:
             # A clone and not a link, since QEMU opens the file for writing.
             files.clone(checkpoint.file(MEMORY).path, enclosure.jail / MEMORY, enclosure.uid)
             state.extend(checkpoint.file(STATE).path.read_bytes())
             shape, fd = checkpoint.manifest.shape, theirs.fileno()
-            with _program(enclosure, shape, ["-incoming", f"fd:{fd}"], [fd]) as ready:
+            with _program(enclosure, shape, throughput, ["-incoming", f"fd:{fd}"], [fd]) as ready:
                 yield ready
 
         loop, state = asyncio.get_running_loop(), bytearray()
@@ -91,6 +99,12 @@ class Qemu:
                 # A packet sent before the guest runs is lost, and TCP waits a second to send it
                 # again. QEMU closes its end once the guest runs, or the state has failed to load.
                 await loop.sock_recv(ours, 1)
+
+    async def limit(self, enclosure: Enclosure, throughput: Throughput) -> None:
+        """The network's limit is its namespace's alone."""
+        unused = dict.fromkeys(("bps_rd", "bps_wr", "iops_rd", "iops_wr"), 0)
+        totals = {"bps": throughput.disk_mib_per_s * 2**20, "iops": throughput.disk_iops}
+        await _execute(enclosure, "block_set_io_throttle", {"device": "root", **totals, **unused})
 
     async def freeze(self, enclosure: Enclosure) -> None:
         await _execute(enclosure, "stop")
@@ -117,9 +131,14 @@ class Qemu:
 
 @contextlib.contextmanager
 def _program(
-    enclosure: Enclosure, shape: Shape, source: Sequence[str], pass_fds: Sequence[int] = ()
+    enclosure: Enclosure,
+    shape: Shape,
+    throughput: Throughput,
+    source: Sequence[str],
+    pass_fds: Sequence[int] = (),
 ) -> Iterator[Program]:
     uid = enclosure.uid
+    limits = f"bps={throughput.disk_mib_per_s * 2**20},iops={throughput.disk_iops}"
     machine = f"{architecture().qemu_machine},memory-backend=ram,mem-merge=off,suppress-vmdesc=on"
     memory = f"memory-backend-file,id=ram,size={shape.memory_mib}M,mem-path={MEMORY},share=off"
     with _control_listener(enclosure.jail) as control, enclosure.network.open_tap() as tap:
@@ -129,7 +148,7 @@ def _program(
             tools.locate("setpriv"), f"--reuid={uid}", f"--regid={uid}", "--clear-groups",
             "--no-new-privs", "--inh-caps=-all", "--bounding-set=-all",
             locate_qemu(), "-sandbox", _SECCOMP, "-nodefaults", "-no-user-config", "-no-reboot",
-            "-display", "none", "-serial", "stdio",
+            "-display", "none", "-serial", "stdio", "-D", VMM_LOG, "-trace", "runstate_set",
             # With a thread for each vCPU, QEMU 7 can run stale code after the guest's kernel
             # patches itself, which panics it.
             "-accel", "tcg,thread=single,tb-size=128",
@@ -140,7 +159,7 @@ def _program(
             "-global", "migration.send-configuration=off",
             "-global", "migration.announce-rounds=0",
             # A checkpoint syncs the disk itself, and only checkpoints outlive the host.
-            "-drive", f"id=root,file={DISK},format=raw,if=none,cache=unsafe,werror=report",
+            "-drive", f"id=root,file={DISK},format=raw,if=none,cache=unsafe,werror=stop,{limits}",
             "-drive", f"id=runtime,file={RUNTIME},format=raw,if=none,readonly=on,file.locking=off",
             "-netdev", f"tap,id=net,fd={tap.fileno()}",
             "-device", "virtio-blk-device,drive=root",

@@ -1,0 +1,167 @@
+"""Stalls the guests that would fill the store or pass their team's limit, until there is room."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
+from engine.errors import EngineError
+from engine.fleet import Fleet
+from engine.guest import rituals
+from engine.machine import DISK_FULL, Machine
+from engine.quotas import Quotas
+from engine.roster import Roster
+from engine.store.space import Space
+from engine.tasks import Tasks
+
+_MIB = 2**20
+_TICK_S = 0.1
+_QUIET_S = 1  # Between looks at a guest that is not writing, and the shortest stall.
+_TICKS_AHEAD = 5
+_HALF_LIFE_S = 30
+_LIGHT_SHARE = 1 / 8  # Of the space above the floor, for all the writers that go on.
+_OVER_LIMIT_GRACE = 32 * _MIB  # Enough to log in and fetch one's files.
+_HEAVY = "the server's disk is nearly full, and this sandbox is among the heaviest writers"
+_Writer = TypeVar("_Writer")
+
+
+def heaviest(recent: Mapping[_Writer, float], budget: float) -> set[_Writer]:
+    """The fewest writers without whom the rest are within `budget`."""
+    total, chosen = 0.0, set()
+    for writer in sorted(recent, key=recent.__getitem__):
+        total += recent[writer]
+        if total > budget:
+            chosen.add(writer)
+    return chosen
+
+
+class DiskGuard:
+    def __init__(
+        self, fleet: Fleet, space: Space, quotas: Quotas, roster: Roster, tasks: Tasks
+    ) -> None:
+        self._fleet, self._space, self._quotas = fleet, space, quotas
+        self._roster, self._tasks = roster, tasks
+        self._active: set[Machine] = set()
+        self._over_limit: dict[str, str] = {}
+        self._assessing: dict[str, asyncio.Task[None]] = {}
+        self._short = False
+        self._swept_at = time.monotonic()
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK_S)
+            self._look()
+
+    async def keep_space_ready(self) -> None:
+        while True:
+            await self._space.replenish()
+            await asyncio.sleep(_TICK_S)
+
+    def _look(self) -> None:
+        machines, elapsed_s = self._fleet.in_use(), time.monotonic() - self._swept_at
+        sweep = elapsed_s >= _QUIET_S
+        wrote = self._weigh(machines if sweep or self._short else self._active & machines)
+        self._active = set(wrote) if sweep else self._active | wrote.keys()
+        ready_mib, room_mib = self._space.ready_mib(), self._space.room_mib()
+        if ready_mib < self._space.reserve_mib:  # The host is slow to set more aside.
+            room_mib = min(room_mib, ready_mib)
+        ahead_mib = sum(wrote.values()) * _TICKS_AHEAD / _MIB
+        self._short = room_mib - ahead_mib < self._space.line_mib
+        if ready_mib < self._space.floor_mib:
+            for machine in machines:
+                self._stall(machine, DISK_FULL)
+            return
+        for machine in machines if sweep else ():
+            if machine.waiting_for_room and not machine.stall:
+                self._stall(machine, DISK_FULL)
+        budget = max(0, room_mib - self._space.floor_mib) * _MIB * _LIGHT_SHARE
+        limited = self._limited()
+        if self._short:
+            recent = {each: each.writes.recent for each in machines if not each.stall}
+            for machine in heaviest(recent, budget) & wrote.keys():
+                self._stall(machine, _HEAVY)
+        for machine in limited.keys() & wrote.keys():
+            if machine.writes.recent > _OVER_LIMIT_GRACE:
+                self._stall(machine, limited[machine])
+        self._assess(everyone=sweep)
+        if sweep:
+            self._swept_at += elapsed_s
+            self._release(machines, limited, room_mib, budget)
+            for machine in () if self._short else machines - limited.keys():
+                if not machine.stall:
+                    machine.writes.recent *= 0.5 ** (elapsed_s / _HALF_LIFE_S)
+
+    def _weigh(self, machines: Iterable[Machine]) -> dict[Machine, int]:
+        """What each has written since the last look, if anything."""
+        wrote = {}
+        for machine in machines:
+            machine.count_writes()
+            writes = machine.writes
+            if added := writes.total - writes.weighed:
+                wrote[machine], writes.weighed = added, writes.total
+                writes.recent += added
+        return wrote
+
+    def _limited(self) -> dict[Machine, str]:
+        """The VMs of the teams that are at their limit, each with the reason."""
+        return {
+            sandbox.machine: reason
+            for owner, reason in self._over_limit.items()
+            for sandbox in self._roster.running[owner]
+            if sandbox.machine
+        }
+
+    def _assess(self, *, everyone: bool) -> None:
+        """Each team by itself, since measuring waits for its guests' writes to reach the disk."""
+
+        async def assess(owner: str) -> None:
+            try:
+                if excess := await self._quotas.disk_excess(owner):
+                    self._over_limit[owner] = excess
+                else:
+                    self._over_limit.pop(owner, None)
+            finally:
+                del self._assessing[owner]
+
+        if self._tasks.closing or not (everyone or self._active):
+            return
+        for owner, limits in self._quotas.limits.items():
+            if limits.disk_mib is None:
+                self._over_limit.pop(owner, None)
+            elif owner not in self._assessing and (
+                everyone
+                or any(each.machine in self._active for each in self._roster.running[owner])
+            ):
+                self._assessing[owner] = self._tasks.spawn(assess(owner))
+
+    def _release(
+        self, machines: set[Machine], limited: Mapping[Machine, str], room_mib: int, budget: float
+    ) -> None:
+        # Both bounds are stricter than those for stalling, so that no guest goes to and fro.
+        roomy = room_mib > self._space.line_mib + self._space.reserve_mib // 4
+        stalled = [each for each in machines if each.stall]
+        recent = {each: each.writes.recent for each in stalled}
+        heavy = set() if roomy else heaviest(recent, budget / 2)
+        for machine in stalled:
+            if machine in limited and machine.writes.recent > _OVER_LIMIT_GRACE:
+                self._stall(machine, limited[machine])
+            elif machine in heavy:
+                self._stall(machine, _HEAVY)
+            elif time.monotonic() - machine.stalled_at >= _QUIET_S:
+                if roomy and machine not in limited:
+                    machine.writes.recent = 0
+                machine.set_stall(None)
+                self._tasks.spawn(self._continue(machine))
+
+    def _stall(self, machine: Machine, reason: str) -> None:
+        running = not machine.stall
+        machine.set_stall(reason)
+        if running:
+            self._tasks.spawn(self._fleet.settle(machine))
+
+    async def _continue(self, machine: Machine) -> None:
+        await machine.check_disk()
+        await self._fleet.settle(machine)
+        with contextlib.suppress(EngineError):  # It stood still meanwhile.
+            await rituals.set_clock(machine.guest)

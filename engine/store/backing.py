@@ -1,0 +1,119 @@
+"""Makes sure that the host has blocks for every block that the store's image can hand out.
+
+The image is sparse, and XFS loses data without a word when its device runs out of space. So one
+file inside it, the plug, holds all the free blocks that the host has not set aside. The plug is
+never written and costs the host nothing. Everything here blocks.
+"""
+
+import contextlib
+import errno
+import logging
+import os
+import shutil
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+from engine.host import syscalls
+from engine.store import files
+from engine.store.extents import read_extents
+
+PLUG = "unbacked"
+_MIB = 2**20
+_LEFT_TO_THE_HOST = 256 * _MIB  # For the databases and the host's own logs.
+_LEAST_READY = 128 * _MIB
+_log = logging.getLogger(__name__)
+
+
+class Backing:
+    """Free space in the store is *ready* once the host has set blocks aside for it."""
+
+    def __init__(self, image: Path, root: Path) -> None:
+        self._image, self._root, self._plug = image, root, root / PLUG
+        self._lock = threading.Lock()
+
+    def open(self, ready_bytes: int) -> None:
+        """Also mends what a crash or a restored backup left."""
+        with self._files() as (image, plug):
+            if not os.fstat(plug).st_size:
+                ready_bytes = max(_LEAST_READY, min(ready_bytes, self._host_bytes()))
+                self._shrink(image, plug, self.ready_bytes() - ready_bytes)
+            try:
+                position = 0
+                for start, end in (*_places(plug, 0), (os.fstat(image).st_size,) * 2):
+                    if start > position:
+                        syscalls.allocate(image, position, start - position)
+                    position = end
+            except OSError as error:
+                _log.warning("The host has no room to back the store's free space: %s", error)
+
+    def close(self) -> None:
+        """Leave a plain sparse image, with no space set aside. Nothing may be writing."""
+        with self._lock, contextlib.suppress(OSError):
+            self._plug.unlink()
+            syscalls.trim(self._root)
+
+    def ready_bytes(self) -> int:
+        return shutil.disk_usage(self._root).free
+
+    def free_bytes(self) -> int:
+        """What is ready, and what could be made so."""
+        # In this order, space that is being made ready counts twice and never not at all.
+        return min(self._plug.stat().st_size, self._host_bytes()) + self.ready_bytes()
+
+    def adjust(self, ready_bytes: int) -> None:
+        """Have this much ready, or as much as the host allows."""
+        with self._files() as (image, plug):
+            lacking = ready_bytes - self.ready_bytes()
+            if lacking > 0:
+                self._grow(image, plug, min(lacking, self._host_bytes()))
+            else:
+                self._shrink(image, plug, -lacking)
+
+    def _grow(self, image: int, plug: int, size: int) -> None:
+        kept = max(0, os.fstat(plug).st_size - size // _MIB * _MIB)
+        with _unless_full():
+            for start, end in _places(plug, kept):
+                syscalls.allocate(image, start, end - start)
+            os.ftruncate(plug, kept)
+
+    def _shrink(self, image: int, plug: int, size: int) -> None:
+        old = os.fstat(plug).st_size
+        if size < _MIB:
+            return
+        try:
+            with _unless_full():
+                syscalls.allocate(plug, old, size // _MIB * _MIB)
+        finally:
+            os.ftruncate(plug, os.fstat(plug).st_size)  # A failure leaves blocks past its end.
+        for start, end in _places(plug, old):
+            syscalls.punch_hole(image, start, end - start)
+
+    def _host_bytes(self) -> int:
+        return max(0, shutil.disk_usage(self._image).free - _LEFT_TO_THE_HOST)
+
+    @contextlib.contextmanager
+    def _files(self) -> Iterator[tuple[int, int]]:
+        with (
+            self._lock,
+            open(self._image, "r+b") as image,
+            open(self._plug, "ab", opener=files.private) as plug,
+        ):
+            yield image.fileno(), plug.fileno()
+
+
+def _places(plug: int, offset: int) -> list[tuple[int, int]]:
+    """Where in the image the plug lies from `offset` on, in order."""
+    extents = read_extents(plug, unwritten=True) or []
+    return sorted(
+        (max(start, offset) + shift, end + shift) for start, end, shift in extents if end > offset
+    )
+
+
+@contextlib.contextmanager
+def _unless_full() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
