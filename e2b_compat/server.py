@@ -18,7 +18,7 @@ import msgspec
 import uvloop
 
 import engine
-from e2b_compat import client_file, logs, tls
+from e2b_compat import client_file, hangups, logs, tls
 from e2b_compat.built_ins import load_recipe
 from e2b_compat.client_file import ClientFile
 from e2b_compat.credentials import DEFAULT_TEAM, Credentials
@@ -77,7 +77,8 @@ def sandbox_variables(record: engine.SandboxRecord) -> dict[str, str]:
 
 
 def serve(settings: Settings) -> None:
-    """Return once SIGINT or SIGTERM has stopped the server."""
+    """Return once SIGINT or SIGTERM has stopped the server. SIGHUP reloads its certificate."""
+    hangups.catch()
     if settings.log_format == "json":
         logs.use_json()
     config = engine_config(settings)
@@ -87,10 +88,7 @@ def serve(settings: Settings) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Interrupts a build cleanly.
     with engine.claim_directory(config.data_dir), _bound(*settings.address) as sockets:
         domain = settings.public_domain(sockets[0].getsockname()[1])
-        if settings.tls_cert and settings.tls_key:
-            context, ca = tls.server_context(Path(settings.tls_cert), Path(settings.tls_key)), None
-        else:
-            context, ca = tls.issue_private(config.data_dir / "tls", domain.partition(":")[0])
+        context = tls.ReloadableContext(functools.partial(_load_certificate, settings, domain))
         backend = engine.choose_backend(config)
         _announce(backend, settings)
         recipes = [load_recipe(name) for name in BUILT_IN_TEMPLATES if name in settings.templates]
@@ -98,10 +96,15 @@ def serve(settings: Settings) -> None:
             engine.build_disk(config.cache_dir, recipe)
         host, port = sockets[0].getsockname()[:2]
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        uvloop.run(
-            _run(config, backend, recipes, sockets, context, ClientFile(domain, "", host, port, ca))
-        )
+        client = ClientFile(domain, "", host, port, context.ca)
+        uvloop.run(_run(config, backend, recipes, sockets, context, client))
     _log.info("Stopped")
+
+
+def _load_certificate(settings: Settings, domain: str) -> tuple[ssl.SSLContext, str | None]:
+    if settings.tls_cert and settings.tls_key:
+        return tls.server_context(Path(settings.tls_cert), Path(settings.tls_key)), None
+    return tls.issue_private(settings.data_path / "tls", domain.partition(":")[0])
 
 
 def _announce(backend: engine.Backend, settings: Settings) -> None:
@@ -121,7 +124,7 @@ async def _run(
     backend: engine.Backend,
     recipes: list[engine.Recipe],
     sockets: list[socket.socket],
-    context: ssl.SSLContext,
+    context: tls.ReloadableContext,
     client: ClientFile,
 ) -> None:
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
@@ -143,6 +146,7 @@ async def _run(
         stack.push_async_callback(services.tasks.drain)
         await teams.load()
         await publish()
+        stack.enter_context(context.reloading_on_hangup())
         await stack.enter_async_context(serving(Router(services), sockets, context))
         gc.freeze()  # Or every full collection would walk all that was imported and loaded.
         _log.info('Ready at %s. For clients: eval "$(e2b-compat env)"', client.domain)
