@@ -2,7 +2,7 @@
 
 import os
 
-from envd import identity, wire
+from envd import identity, memory, wire
 from envd.connection import Connection
 
 
@@ -19,12 +19,13 @@ def sync(_request: wire.Sync, _connection: Connection) -> wire.Done:
 def get_usage(_request: wire.GetUsage, _connection: Connection) -> wire.Usage:
     with open("/proc/meminfo", "rb") as file:
         lines = [file.readline().split() for _ in range(5)]
-    memory = {line[0]: int(line[1]) * 1024 for line in lines}
+    sizes = {line[0]: int(line[1]) * 1024 for line in lines}
     disk = os.statvfs("/")
     return wire.Usage(
-        memory_total=memory[b"MemTotal:"],
-        memory_used=memory[b"MemTotal:"] - memory[b"MemAvailable:"],
-        memory_cached=memory[b"Cached:"],
+        memory_total=sizes[b"MemTotal:"],
+        memory_used=sizes[b"MemTotal:"] - sizes[b"MemAvailable:"],
+        memory_cached=sizes[b"Cached:"],
         disk_total=disk.f_blocks * disk.f_frsize,
         disk_used=(disk.f_blocks - disk.f_bfree) * disk.f_frsize,
+        memory_kills=memory.unreported_kills(),
     )

@@ -56,10 +56,12 @@ class OutputLog:
             self._trim()
             self._wake_listeners()
 
-    def finish(self, code: int | None, signal: int | None, timed_out: bool) -> None:
+    def finish(
+        self, code: int | None, signal: int | None, timed_out: bool, out_of_memory: bool = False
+    ) -> None:
         with self._lock:
             # The exit takes up one offset, so that it too can be acknowledged.
-            self._exit = wire.Exited(self._end + 1, code, signal, timed_out)
+            self._exit = wire.Exited(self._end + 1, code, signal, timed_out, out_of_memory)
             self._wake_listeners()
 
     def attach(self, wake: Callable[[], None]) -> Listener:

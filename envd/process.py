@@ -11,7 +11,7 @@ import termios
 import threading
 import time
 
-from envd import accounts, identity, wire
+from envd import accounts, identity, memory, wire
 from envd.connection import Connection
 from envd.errors import Refusal
 from envd.output import OutputLog
@@ -19,6 +19,8 @@ from envd.spawn import spawn
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _READ_BYTES = 64 * 1024
+_KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)  # The second is a shell's word for its child.
+_OUT_OF_MEMORY = b"Killed: the sandbox ran out of memory"
 _MAX_POLL_MS = 3_600_000
 
 
@@ -35,6 +37,7 @@ class Process:
         self._outputs: dict[int, wire.Stream] = {}
         self._input: int | None = None
         self._signalled = self._timed_out = False
+        self._earlier_kills = memory.kills()
         self._wakeup = os.eventfd(0)
         try:
             self.pid = self._spawn()
@@ -190,9 +193,14 @@ class Process:
             status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
             self.finished_at, self._deadline = time.monotonic(), None
             self.finished.set()
-        self.log.finish(
-            status if status >= 0 else None, -status if status < 0 else None, self._timed_out
-        )
+        killed = status in _KILLED and not self._signalled
+        out_of_memory = killed and memory.kills() > self._earlier_kills
+        if out_of_memory and self.request.terminal:
+            self.log.append("pty", _OUT_OF_MEMORY + b"\r\n")
+        elif out_of_memory:  # The SDK's exception shows stderr, and nothing else.
+            self.log.append("stderr", _OUT_OF_MEMORY + b"\n")
+        code, number = (status, None) if status >= 0 else (None, -status)
+        self.log.finish(code, number, self._timed_out, out_of_memory)
 
     def _discard_remaining_output(self) -> None:
         """A daemon that inherited the pipes would die of SIGPIPE if they were closed."""

@@ -13,6 +13,7 @@ from envd import (
     framing,
     identity,
     machine,
+    memory,
     processes,
     relay,
     transfer,
@@ -94,6 +95,7 @@ def serve() -> None:
     gc.freeze()  # A collection would otherwise touch every page of a restored guest's daemon.
     threading.stack_size(512 * 1024)
     workers.prepare()
+    threading.Thread(target=memory.watch, daemon=True).start()
     listener = socket.create_server(("0.0.0.0", wire.PORT), backlog=1024)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     while True:

@@ -74,6 +74,7 @@ class Usage(Message, frozen=True):
     memory_cached: int
     disk_total: int
     disk_used: int
+    memory_kills: int = 0  # Since the last `Usage`.
 
 
 class Dial(Message, frozen=True):
@@ -137,6 +138,7 @@ class Exited(Message, frozen=True):
     code: int | None = None
     signal: int | None = None
     timed_out: bool = False
+    out_of_memory: bool = False
 
 
 class Ack(Message, frozen=True):

@@ -92,7 +92,10 @@ async def start(rpc: Rpc) -> AsyncGenerator[object]:
                 pid = event.pid
                 rpc.sandbox.note(f"Process {pid} started")
             elif isinstance(event, wire.Exited):
-                rpc.sandbox.note(f"Process {pid} ended: {_status(event)}")
+                if event.out_of_memory:
+                    rpc.sandbox.log(f"Process {pid} was killed: out of memory", "warn")
+                else:
+                    rpc.sandbox.note(f"Process {pid} ended: {_status(event)}")
                 timed_out = event.timed_out
             if not timed_out:  # An end event would read as a failed command, not a timeout.
                 yield _event(event)
@@ -179,7 +182,8 @@ def _event(event: wire.Started | wire.Output | wire.Exited) -> object:
         return {"event": {"data": {event.stream: event.data}}}
     status, code = _status(event), -1 if event.code is None else event.code
     end = {"exitCode": code, "exited": event.code is not None, "status": status}
-    return {"event": {"end": end if code == 0 else {**end, "error": status}}}
+    error = f"{status}: out of memory" if event.out_of_memory else status
+    return {"event": {"end": end if code == 0 else {**end, "error": error}}}
 
 
 def _status(event: wire.Exited) -> str:

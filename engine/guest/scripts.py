@@ -81,6 +81,8 @@ async def run(
     assert isinstance(event, wire.Exited)
     if event.timed_out:
         return f"it took over the limit of {timeout_s:g} s"
+    if event.out_of_memory:
+        return "it was killed, as memory ran out"
     if event.signal:
         return f"it was killed by signal {event.signal}, as happens when memory runs out"
     return f"exit status {event.code}" if event.code else None
