@@ -18,19 +18,18 @@ from engine.tasks import Tasks
 _MIB = 2**20
 _TICK_S = 0.1
 _QUIET_S = 1  # Between looks at a guest that is not writing, and the shortest stall.
-_TICKS_AHEAD = 5
-_HALF_LIFE_S = 30
+_AHEAD_S = 0.5
 _LIGHT_SHARE = 1 / 8  # Of the space above the floor, for all the writers that go on.
 _OVER_LIMIT_GRACE = 32 * _MIB  # Enough to log in and fetch one's files.
 _HEAVY = "the server's disk is nearly full, and this sandbox is among the heaviest writers"
 _Writer = TypeVar("_Writer")
 
 
-def heaviest(recent: Mapping[_Writer, float], budget: float) -> set[_Writer]:
+def heaviest(weights: Mapping[_Writer, float], budget: float) -> set[_Writer]:
     """The fewest writers without whom the rest are within `budget`."""
     total, chosen = 0.0, set()
-    for writer in sorted(recent, key=recent.__getitem__):
-        total += recent[writer]
+    for writer in sorted(weights, key=weights.__getitem__):
+        total += weights[writer]
         if total > budget:
             chosen.add(writer)
     return chosen
@@ -46,6 +45,7 @@ class DiskGuard:
         self._over_limit: dict[str, str] = {}
         self._assessing: dict[str, asyncio.Task[None]] = {}
         self._short = False
+        self._stalled_at_mib = 0  # The most room that there was when a writer stalled.
         self._swept_at = time.monotonic()
 
     async def run(self) -> None:
@@ -59,49 +59,45 @@ class DiskGuard:
             await asyncio.sleep(_TICK_S)
 
     def _look(self) -> None:
-        machines, elapsed_s = self._fleet.in_use(), time.monotonic() - self._swept_at
-        sweep = elapsed_s >= _QUIET_S
-        wrote = self._weigh(machines if sweep or self._short else self._active & machines)
-        self._active = set(wrote) if sweep else self._active | wrote.keys()
-        ready_mib, room_mib = self._space.ready_mib(), self._space.room_mib()
-        if ready_mib < self._space.reserve_mib:  # The host is slow to set more aside.
+        """Guests that are writing are weighed at each tick, and the rest at each sweep."""
+        space, machines, limited = self._space, self._fleet.in_use(), self._limited()
+        sweep = time.monotonic() - self._swept_at >= _QUIET_S
+        rates = self._weigh(machines if sweep or self._short else self._active & machines, limited)
+        self._active = set(rates) if sweep else self._active | rates.keys()
+        ready_mib, room_mib = space.ready_mib(), space.room_mib()
+        if ready_mib < space.reserve_mib:  # The host is slow to set more aside.
             room_mib = min(room_mib, ready_mib)
-        ahead_mib = sum(wrote.values()) * _TICKS_AHEAD / _MIB
-        self._short = room_mib - ahead_mib < self._space.line_mib
-        if ready_mib < self._space.floor_mib:
+        ahead_mib = sum(rates.values()) * _AHEAD_S / _MIB
+        self._short = room_mib - ahead_mib < space.line_mib
+        if ready_mib < space.floor_mib:
             for machine in machines:
                 self._stall(machine, DISK_FULL)
             return
-        for machine in machines if sweep else ():
-            if machine.waiting_for_room and not machine.stall:
-                self._stall(machine, DISK_FULL)
-        budget = max(0, room_mib - self._space.floor_mib) * _MIB * _LIGHT_SHARE
-        limited = self._limited()
+        budget = max(0, room_mib - space.floor_mib) * _MIB * _LIGHT_SHARE
         if self._short:
-            recent = {each: each.writes.recent for each in machines if not each.stall}
-            for machine in heaviest(recent, budget) & wrote.keys():
+            weights = {each: each.writes.weight for each in machines if not each.stall}
+            for machine in heaviest(weights, budget) & rates.keys():
+                self._stalled_at_mib = max(self._stalled_at_mib, room_mib)
                 self._stall(machine, _HEAVY)
-        for machine in limited.keys() & wrote.keys():
-            if machine.writes.recent > _OVER_LIMIT_GRACE:
+        for machine in limited.keys() & rates.keys():
+            if machine.writes.weight > _OVER_LIMIT_GRACE:
                 self._stall(machine, limited[machine])
         self._assess(everyone=sweep)
         if sweep:
-            self._swept_at += elapsed_s
-            self._release(machines, limited, room_mib, budget)
-            for machine in () if self._short else machines - limited.keys():
-                if not machine.stall:
-                    machine.writes.recent *= 0.5 ** (elapsed_s / _HALF_LIFE_S)
+            self._swept_at = time.monotonic()
+            self._review(machines, limited, room_mib, budget)
 
-    def _weigh(self, machines: Iterable[Machine]) -> dict[Machine, int]:
-        """What each has written since the last look, if anything."""
-        wrote = {}
+    def _weigh(
+        self, machines: Iterable[Machine], limited: Mapping[Machine, str]
+    ) -> dict[Machine, float]:
+        """The bytes a second of each that has written since it was last weighed."""
+        rates = {}
         for machine in machines:
             machine.count_writes()
-            writes = machine.writes
-            if added := writes.total - writes.weighed:
-                wrote[machine], writes.weighed = added, writes.total
-                writes.recent += added
-        return wrote
+            short = self._short or machine in limited or bool(machine.stall)
+            if rate := machine.writes.weigh(short=short):
+                rates[machine] = rate
+        return rates
 
     def _limited(self) -> dict[Machine, str]:
         """The VMs of the teams that are at their limit, each with the reason."""
@@ -135,29 +131,33 @@ class DiskGuard:
             ):
                 self._assessing[owner] = self._tasks.spawn(assess(owner))
 
-    def _release(
+    def _review(
         self, machines: set[Machine], limited: Mapping[Machine, str], room_mib: int, budget: float
     ) -> None:
-        # Both bounds are stricter than those for stalling, so that no guest goes to and fro.
-        roomy = room_mib > self._space.line_mib + self._space.reserve_mib // 4
-        stalled = [each for each in machines if each.stall]
-        recent = {each: each.writes.recent for each in stalled}
-        heavy = set() if roomy else heaviest(recent, budget / 2)
-        for machine in stalled:
-            if machine in limited and machine.writes.recent > _OVER_LIMIT_GRACE:
+        """Let stalled guests continue, on stricter terms than stalled them, lest they flutter."""
+        stalled = {each: each.writes.weight for each in machines if each.stall}
+        low_mib = max(self._space.line_mib, self._stalled_at_mib)
+        roomy = room_mib > low_mib + self._space.reserve_mib // 4
+        if roomy or not stalled:
+            self._stalled_at_mib = 0
+        heavy = set() if roomy else heaviest(stalled, budget / 2)
+        for machine, weight in stalled.items():
+            if machine in limited and weight > _OVER_LIMIT_GRACE:
                 self._stall(machine, limited[machine])
-            elif machine in heavy:
+            elif machine in heavy and (machine.stall == _HEAVY or self._short):
                 self._stall(machine, _HEAVY)
             elif time.monotonic() - machine.stalled_at >= _QUIET_S:
-                if roomy and machine not in limited:
-                    machine.writes.recent = 0
                 machine.set_stall(None)
                 self._tasks.spawn(self._continue(machine))
+        for machine in machines - stalled.keys():
+            if machine.waiting_for_room:
+                self._stall(machine, DISK_FULL)
 
     def _stall(self, machine: Machine, reason: str) -> None:
         running = not machine.stall
         machine.set_stall(reason)
         if running:
+            machine.writes.reweigh(machine.writes.weight)  # Waiting makes it no lighter.
             self._tasks.spawn(self._fleet.settle(machine))
 
     async def _continue(self, machine: Machine) -> None:

@@ -1,7 +1,7 @@
 """Named points at which tests make the server fail.
 
 They are inert unless SANDBOX_FAILPOINTS names a directory. A file there with a point's name fires
-once. It holds `kill`, `sleep SECONDS`, or the name of an errno such as `ENOSPC`.
+once. It holds `kill`, `bug`, `sleep SECONDS`, or the name of an errno such as `ENOSPC`.
 """
 
 import asyncio
@@ -24,6 +24,8 @@ async def failpoint(name: str) -> None:
         return
     if action == "kill":
         os.kill(os.getpid(), signal.SIGKILL)
+    elif action == "bug":
+        raise RuntimeError(f"a bug at {name}")
     elif action == "sleep":
         await asyncio.sleep(float(arguments[0]))
     else:

@@ -295,6 +295,7 @@ class Fleet:
         stopped: set[str] = set()
         while True:
             await asyncio.sleep(1)
+            await failpoint("watch.looking")
             earlier = stopped
             stopped = {
                 name

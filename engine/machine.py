@@ -83,7 +83,7 @@ class Machine:
         except (FileNotFoundError, msgspec.MsgspecError):
             return None
         machine = cls(directory, cgroup, description)
-        machine.writes.total = machine.writes.weighed = description.disk_bytes  # Until measured.
+        machine.writes = Writes(unknown=description.disk_bytes)
         return machine if machine.enclosure.adopt() else None
 
     @property

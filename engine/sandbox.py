@@ -49,7 +49,7 @@ class Sandbox:
         # False while a change is under way that requests should wait for.
         self.serving = False
         self.gone = False
-        self.recent_writes = 0.0  # Its last VM's, so that a pause does not make a writer light.
+        self.write_weight = 0.0  # Its last VM's, so that a pause does not make a writer light.
         # The deadline on the monotonic clock, so that setting the host's clock does not move it.
         self.due: float | None = None
         self.timer: asyncio.TimerHandle | None = None

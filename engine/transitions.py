@@ -153,7 +153,7 @@ class Transitions:
         self._detach(sandbox)
         sandbox.machine, sandbox.serving = machine, True
         self.roster.running[sandbox.record.owner].add(sandbox)
-        machine.writes.recent += sandbox.recent_writes
+        machine.writes.reweigh(sandbox.write_weight)
         machine.on_stall, machine.on_damage = on_stall, on_damage
         machine.enclosure.exited.add_done_callback(on_exit)
         if machine.stall:
@@ -167,7 +167,7 @@ class Transitions:
         machine, sandbox.machine = sandbox.machine, None
         self.roster.running[sandbox.record.owner].discard(sandbox)
         if machine:
-            sandbox.recent_writes = machine.writes.recent
+            sandbox.write_weight = machine.writes.weight
             machine.on_stall = machine.on_damage = lambda: None
         return machine
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping
 
 from engine.errors import EngineError
+from engine.failpoints import failpoint
 from engine.machine import Machine
 from engine.sandbox import Sample, Sandbox
 from envd import wire
@@ -25,6 +26,7 @@ class UsageSampler:
 
     async def run(self) -> None:
         while True:
+            await failpoint("usage.sampling")
             running = [
                 (each, each.machine)
                 for each in self._sandboxes.values()
@@ -42,11 +44,13 @@ class UsageSampler:
             return  # It has just ended.
         busy = (cpu_s - reading.cpu_s) / (now - reading.time) / shape.vcpus if reading.time else 0.0
         reading.cpu_s, reading.time = cpu_s, now
-        if cpu_s >= reading.ask_at_cpu_s:
+        if cpu_s >= reading.ask_at_cpu_s and not machine.stall:
             with contextlib.suppress(EngineError, OSError):
                 reading.usage = await machine.guest.call(
                     wire.GetUsage(), wire.Usage, _ANSWER_TIMEOUT_S
                 )
+                if (kills := reading.usage.memory_kills) > 0:
+                    sandbox.log(f"Its memory ran out, and {kills} of its processes died", "warn")
             # A guest that has hardly run has not changed. It is left asleep until it has used many
             # times what asking cost, or on a crowded host the asking would keep it busy.
             with contextlib.suppress(OSError):

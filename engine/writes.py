@@ -2,10 +2,13 @@
 
 import contextlib
 import os
+import time
 from pathlib import Path
 from typing import NamedTuple
 
 from engine.host.syscalls import read_setting
+
+_HALF_LIFE_S = 30
 
 
 class _Counters(NamedTuple):
@@ -17,25 +20,14 @@ class _Counters(NamedTuple):
 class Writes:
     """In bytes. A block that is written twice counts twice, so these are upper bounds."""
 
-    def __init__(self) -> None:
-        self.total = 0
-        self.recent = 0.0  # The guard lets it fade while there is room.
-        self.weighed = 0  # The total when the guard last looked.
+    def __init__(self, unknown: int = 0) -> None:
+        """`unknown` is the most that it can have written before now."""
+        self.total = self._total_when_weighed = unknown
         self.kept = 0  # How much of the disk differed from its last checkpoint's, when measured.
         self._total_when_measured = 0
+        self._fading = self._lasting = 0.0
+        self._weighed_at = time.monotonic()
         self._counters: _Counters | None = None
-
-    @property
-    def kept_at_most(self) -> int:
-        return self.kept + self.total - self._total_when_measured
-
-    @property
-    def is_measured(self) -> bool:
-        return self.total == self._total_when_measured
-
-    def measured(self, kept: int, at_total: int) -> None:
-        if at_total >= self._total_when_measured:  # Or a checkpoint has overtaken it.
-            self.kept, self._total_when_measured = kept, at_total
 
     def count(self, pid: int, disk: Path) -> None:
         with contextlib.suppress(OSError):  # The VMM has just ended.
@@ -49,3 +41,35 @@ class Writes:
     def skip(self) -> None:
         """Leave out what was written since the last count."""
         self._counters = None
+
+    @property
+    def kept_at_most(self) -> int:
+        return self.kept + self.total - self._total_when_measured
+
+    @property
+    def is_measured(self) -> bool:
+        return self.total == self._total_when_measured
+
+    def measured(self, kept: int, at_total: int) -> None:
+        if at_total >= self._total_when_measured:  # Or a checkpoint has overtaken it.
+            self.kept, self._total_when_measured = kept, at_total
+
+    @property
+    def weight(self) -> float:
+        """What it wrote in the last minute or so, and all that it wrote since space ran short."""
+        return self._fading + self._lasting
+
+    def weigh(self, *, short: bool) -> float:
+        """Bring `weight` up to date, and return the bytes a second since the last time."""
+        now, added = time.monotonic(), self.total - self._total_when_weighed
+        elapsed_s, self._weighed_at = now - self._weighed_at, now
+        self._total_when_weighed = self.total
+        self._fading *= 0.5 ** (elapsed_s / _HALF_LIFE_S)
+        self._lasting += added
+        if not short:
+            self._fading, self._lasting = self.weight, 0
+        return added / max(elapsed_s, 0.001)
+
+    def reweigh(self, weight: float) -> None:
+        """Set a weight that lasts while space is short."""
+        self._fading, self._lasting = 0, weight

@@ -1,5 +1,7 @@
 import asyncio
 import hashlib
+import re
+import textwrap
 import time
 
 import pytest
@@ -16,6 +18,7 @@ from e2b import (
 
 from e2b_compat.envd_api.envelopes import envelope
 from tests.support.guest import listening, run_python, sh, succeeds
+from tests.support.neighbours import await_log
 from tests.support.waiting import eventually
 
 STREAM = {"Content-Type": "application/connect+json"}
@@ -193,9 +196,34 @@ def test_u18_a_greedy_process_dies_and_the_sandbox_lives(sandbox):
     while any(process.pid == greedy.pid for process in sandbox.commands.list()):
         sandbox.files.write("alive", "yes")
         assert sh(sandbox, "cat alive") == "yes"
-    with pytest.raises(CommandExitException, match="code -1"):
+    with pytest.raises(CommandExitException, match=r"(?s)code -1.*ran out of memory") as death:
         greedy.wait()
+    assert "out of memory" in death.value.error
     assert len(sandbox.commands.list()) == 4
+
+
+def test_a_process_that_thrashes_is_killed_and_said_to_be(server, sandbox):
+    # It grows so slowly, and rereads so much of a library, that the kernel never kills it.
+    hog = """
+        import glob, mmap, os
+        def workload(name):
+            return open("/sys/fs/cgroup/workload/memory." + name).read().split()
+        library = open(max(glob.glob("/usr/lib/*/libnode.so*"), key=os.path.getsize), "rb")
+        code = mmap.mmap(library.fileno(), 0, prot=mmap.PROT_READ)
+        hoard = b"x" * (int(workload("max")[0]) - len(code) // 2)
+        while True:
+            code[::4096]
+    """
+    sandbox.files.write("hog.py", textwrap.dedent(hog))
+    with pytest.raises(CommandExitException, match=r"(?s)code 137.*ran out of memory"):
+        sh(sandbox, "python3 hog.py; exit $?")
+    assert "oom_kill 0" in sandbox.files.read("/sys/fs/cgroup/workload/memory.events")
+    assert re.search(rf"{sandbox.sandbox_id}: Process \d+ .*out of memory", server.log.read_text())
+    await_log(server.get, sandbox, "Its memory ran out")
+
+    with pytest.raises(CommandExitException) as other:
+        sh(sandbox, "kill -KILL $$")
+    assert "memory" not in str(other.value)
 
 
 async def test_u19_120_commands_run_at_once(async_sandbox):

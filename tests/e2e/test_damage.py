@@ -15,7 +15,9 @@ from e2b import Sandbox, SandboxException
 import envd
 from tests.conftest import use
 from tests.support import assets
+from tests.support.filesystems import mount_new
 from tests.support.guest import count, sh, start_counter
+from tests.support.neighbours import assert_whole, await_log, await_stall, filled, write_notes
 from tests.support.server import Server
 from tests.support.waiting import eventually
 
@@ -26,12 +28,7 @@ XFS_IOC_GOINGDOWN, WITHOUT_FLUSHING = 0x8004587D, 2
 def small_disk(workspace, ca_directory):
     """A server whose whole data directory, records too, is on one small XFS filesystem."""
     home = workspace / "small"
-    (home / "data").mkdir(parents=True)
-    image = home / "disk.img"
-    with image.open("wb") as file:
-        file.truncate(4 * 2**30)
-    subprocess.run(["mkfs.xfs", "-q", image], check=True)
-    subprocess.run(["mount", "-o", "loop", image, home / "data"], check=True)
+    mount_new(home / "data", "xfs", 4096)
     server = Server(home, ca_directory)
     yield server
     server.remove()
@@ -51,22 +48,6 @@ def paused_counter(server):
     return sandbox, pid, (server.checkpoints() - known).pop()
 
 
-@contextlib.contextmanager
-def filled(directory, leaving_mib):
-    filler = directory / "filler"
-    with filler.open("wb") as file:
-        size = 0
-        for step in (2**26, 2**20, 4096):
-            with contextlib.suppress(OSError):
-                while shutil.disk_usage(directory).free - step >= leaving_mib * 2**20:
-                    os.posix_fallocate(file.fileno(), size, step)
-                    size += step
-    try:
-        yield
-    finally:
-        filler.unlink()
-
-
 def test_d6_what_was_acknowledged_survives_a_power_cut(small):
     os.sync()  # The test's own copy of the CA.
     running, source = Sandbox.create(), Sandbox.create()
@@ -81,7 +62,7 @@ def test_d6_what_was_acknowledged_survives_a_power_cut(small):
     for name in small.cgroups():
         small.cgroup.child(name).destroy()
     subprocess.run(["umount", small.data], check=True)
-    subprocess.run(["mount", "-o", "loop", small.data.parent / "disk.img", small.data], check=True)
+    subprocess.run(["mount", "-o", "loop", small.data.with_suffix(".img"), small.data], check=True)
     small.start()
     assert small.listed() == {paused.sandbox_id: "paused"}
     assert "was lost" in small.request("GET", f"/sandboxes/{running.sandbox_id}").text
@@ -95,13 +76,19 @@ def test_d7_a_full_disk_loses_nothing(small, leaving_mib):
     sandbox, victim = Sandbox.create(lifecycle={"on_timeout": "pause"}), Sandbox.create()
     pid = start_counter(sandbox)
     sandbox.create_snapshot("good")
-    sh(sandbox, "sync")
+    notes = write_notes(sandbox)
     with filled(small.data, leaving_mib):
+        if not leaving_mib:
+            assert await_stall(small.get, sandbox) == "the server's disk is full"
         for refused in (sandbox.pause, lambda: sandbox.create_snapshot("good"), sandbox.fork):
             with pytest.raises(SandboxException, match=r"507.*disk is full"):
                 refused()
-        assert sh(sandbox, "head -c 20M /dev/zero > /dev/shm/new; echo runs") == "runs"
+        if leaving_mib:
+            assert sh(sandbox, "head -c 8M /dev/zero > new; sync; echo runs") == "runs"
         assert victim.kill() and doomed.kill()
+    if not leaving_mib:
+        await_log(small.get, sandbox, "Sandbox continues")
+    assert_whole(sandbox, notes)
     assert count(sandbox, pid) == 1 and sandbox.pause()
     assert count(Sandbox.create("good"), pid) == 1
 

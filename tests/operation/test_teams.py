@@ -121,11 +121,15 @@ def test_limits_on_sandboxes_and_disk(server, team):
     Sandbox.create()  # Another team's.
 
     assert disk()["running_mib"] < 20
+    operate(server, "teams", "set", name, "--max-disk-mib", "none")  # Or the writer would stall.
     sh(first, "yes | head -c 110M > large; sync")
     assert 110 <= disk()["running_mib"] < 150
+    operate(server, "teams", "set", name, "--max-disk-mib", "100")
     with pytest.raises(RateLimitException, match="its limit is 100 MiB"):
         first.create_snapshot(retries=0)
+    operate(server, "teams", "set", name, "--max-disk-mib", "none")
     assert first.pause(mode="filesystem")
+    operate(server, "teams", "set", name, "--max-disk-mib", "100")
     assert 110 <= disk()["saved_mib"] < 150 and disk()["running_mib"] == 0
     with pytest.raises(RateLimitException, match="its limit is 100 MiB"):
         Sandbox.create(api_key=key, retries=0)

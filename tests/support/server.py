@@ -61,6 +61,10 @@ class Server:
     def api_key(self):
         return ClientFile.read(self.data).api_key
 
+    @property
+    def operator_key(self):
+        return ClientFile.read(self.data).operator_key
+
     def launch(self, *flags, prelude="", cwd=None):
         program = f"{prelude}\nfrom e2b_compat.cli.main import main; main()"
         with self.log.open("ab") as log:
@@ -113,6 +117,9 @@ class Server:
         with self.stream(method, path, host=host, headers=headers, **options) as response:
             response.read()
             return response
+
+    def get(self, path):
+        return self.request("GET", path).json()
 
     @contextlib.contextmanager
     def stream(self, method, path, *, host="api", headers=None, **options):
