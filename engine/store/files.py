@@ -3,12 +3,14 @@
 import errno
 import fcntl
 import os
+import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
 from engine.host.volume import FICLONE
 
-_CANNOT_CLONE = (errno.EOPNOTSUPP, errno.EXDEV, errno.EINVAL, errno.ENOTTY)
+# ZFS says EAGAIN until the source's blocks have reached the disk.
+_CANNOT_CLONE = (errno.EOPNOTSUPP, errno.EXDEV, errno.EINVAL, errno.ENOTTY, errno.EAGAIN)
 _COPY_BYTES = 1024 * 1024
 
 
@@ -46,15 +48,17 @@ def link(source: Path, destination: Path) -> None:
 
 def write_durably(path: Path, content: bytes, mode: int = 0o600, owner: int = -1) -> None:
     """Replace a small file; a crash leaves the old content or the new."""
-    draft = path.with_name(path.name + ".new")
-    draft.unlink(missing_ok=True)
-    with open(draft, "xb", opener=private) as file:
-        file.write(content)
-        file.flush()
-        os.fchown(file.fileno(), owner, -1)
-        os.fchmod(file.fileno(), mode)
-        os.fsync(file.fileno())
-    draft.rename(path)
+    draft = path.with_name(f"{path.name}.{secrets.token_hex(8)}.new")  # Writers may overlap.
+    try:
+        with open(draft, "xb", opener=private) as file:
+            file.write(content)
+            file.flush()
+            os.fchown(file.fileno(), owner, -1)
+            os.fchmod(file.fileno(), mode)
+            os.fsync(file.fileno())
+        draft.rename(path)
+    finally:
+        draft.unlink(missing_ok=True)
     sync(path.parent)
 
 
