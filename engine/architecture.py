@@ -26,6 +26,11 @@ class Architecture:
         return f"qemu-system-{self.name}"
 
     @property
+    def kvm_machine(self) -> str:
+        """KVM offers only the host's own kind of GIC, and Firecracker takes version 2 as well."""
+        return self.qemu_machine.replace("gic-version=3", "gic-version=max")
+
+    @property
     def triplet(self) -> str:
         return f"{self.name}-linux-gnu"
 
@@ -46,7 +51,10 @@ _TABLE = {
         qemu_kernel_arguments=(
             "console=ttyS0 reboot=t i8042.nokbd i8042.noaux no_timer_check clearcpuid=cx16"
         ),
-        firecracker_kernel_arguments="console=ttyS0 reboot=k pci=off i8042.nokbd i8042.noaux",
+        # No device needs bounce buffers, which would take 64 MiB of a guest above 3 GiB.
+        firecracker_kernel_arguments=(
+            "console=ttyS0 reboot=k pci=off i8042.nokbd i8042.noaux swiotlb=noforce"
+        ),
         firecracker_sha256="32e3cdcd4081f91fe2b024a266f57dcb3b4e5fec5033e0cb22467ad7f7820bda",
     ),
     "aarch64": Architecture(
@@ -59,7 +67,7 @@ _TABLE = {
         qemu_machine="virt,gic-version=3",
         qemu_cpu="cortex-a72",
         qemu_kernel_arguments="console=ttyAMA0",
-        firecracker_kernel_arguments="console=ttyS0 keep_bootcon pci=off",
+        firecracker_kernel_arguments="console=ttyS0 keep_bootcon pci=off swiotlb=noforce",
         firecracker_sha256="751365040ca3dde7616c5a1d97cc1304674fae469ce02993104eab22f5961950",
     ),
 }

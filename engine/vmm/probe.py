@@ -14,8 +14,15 @@ _BOOT_TIMEOUT_S = 10
 _MARKER = b"guest-kernel-booted"
 
 
+class _NoBoot(Exception):
+    pass
+
+
 def kvm_problem(cache_dir: Path, kernel: Path, initramfs: Path) -> str | None:
-    """Say why KVM is of no use, if it is not. A boot decides, once per host and kernel. Blocks."""
+    """Say why KVM is of no use, if it is not. Blocks.
+
+    A boot decides. Only success is remembered, since a busy host can fail once.
+    """
     try:
         os.close(os.open("/dev/kvm", os.O_RDWR))
     except OSError as error:
@@ -25,19 +32,24 @@ def kvm_problem(cache_dir: Path, kernel: Path, initramfs: Path) -> str | None:
     except HostError:
         return None  # There is nothing to fall back on, and Firecracker's own boot will tell.
 
-    def build(product: Path) -> None:
-        (product / "problem").write_text(_boot(qemu, kernel, initramfs))
+    def build(_product: Path) -> None:
+        if problem := _boot(qemu, kernel, initramfs):
+            raise _NoBoot(problem)
 
-    key = content_key(os.uname().release, hardware.cpu_model(), str(kernel.stat().st_size))
-    verdict = cached(cache_dir, "kvm-probe", key, "Trying to boot a guest on KVM", build)
-    return (verdict / "problem").read_text() or None
+    # Older releases kept failures too, under a key without the first word.
+    key = content_key("boots", os.uname().release, hardware.cpu_model(), str(kernel.stat().st_size))
+    try:
+        cached(cache_dir, "kvm-probe", key, "Trying to boot a guest on KVM", build)
+    except _NoBoot as failure:
+        return str(failure)
+    return None
 
 
 def _boot(qemu: str, kernel: Path, initramfs: Path) -> str:
     # fmt: off
     argv: list[str | Path] = [
         tools.locate("setpriv"), "--pdeathsig", "KILL",
-        qemu, "-accel", "kvm", "-cpu", "host", "-machine", architecture().qemu_machine, "-m", "256",
+        qemu, "-accel", "kvm", "-cpu", "host", "-machine", architecture().kvm_machine, "-m", "256",
         "-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio",
         "-kernel", kernel, "-initrd", initramfs,
         "-append", f"{architecture().qemu_kernel_arguments} quiet panic=-1 probe=1",
