@@ -1,6 +1,7 @@
 """What every guest boots with: a kernel, an initramfs and the runtime drive."""
 
 import lzma
+import math
 import re
 import shutil
 from pathlib import Path
@@ -36,6 +37,7 @@ _BOOT_MODULES = (
 )
 _LIBRARIES = ("c.so.6", "m.so.6", "z.so.1", "expat.so.1", "ffi.so.8", "pthread.so.0", "gcc_s.so.1")
 _BUILD_TOOLS = ("skopeo", "zstd")
+_BLOCK_BYTES = 4096
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
 
@@ -142,7 +144,9 @@ def _make_runtime_drive(tree: Path, staging: Path, drive: Path) -> None:
     tools.run([*interpreter, *compile_all, "-s", staging, "-p", "/.runtime", stdlib])
 
     tools.run(["chmod", "-R", "a+rX", staging])  # Whatever the umask.
-    size_mib = sum(path.lstat().st_blocks for path in staging.rglob("*")) // 2048 + 24
+    # Not st_blocks, which ZFS reports late, and after compression.
+    blocks = sum(math.ceil(path.lstat().st_size / _BLOCK_BYTES) for path in staging.rglob("*"))
+    size_mib = blocks * _BLOCK_BYTES // 2**20 + 24
     debian.make_disk(staging, drive, size_mib, "-O", "^has_journal", "-N", "8192")
     shutil.rmtree(staging)
 

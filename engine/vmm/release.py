@@ -12,7 +12,11 @@ from engine.images.cache import cached
 from engine.vmm.firecracker import PROGRAMS
 
 VERSION = "v1.16.2"
-OLDEST_SUPPORTED = (1, 15)
+OLDEST_SUPPORTED = (1, 16)
+TOO_OLD_ADVICE = (
+    "it is out of support, and lacks fixes for restores and for isolation; "
+    f"drop --firecracker-dir to get {VERSION}"
+)
 _RELEASES = "https://github.com/firecracker-microvm/firecracker/releases/download"
 _MAX_BYTES = 64 * 1024 * 1024
 

@@ -1,5 +1,6 @@
 """Chooses the VMM, and gathers what it boots guests with."""
 
+import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,9 +15,10 @@ from engine.vmm.driver import Driver
 from engine.vmm.firecracker import PROGRAMS, Firecracker, firecracker_version
 from engine.vmm.probe import kvm_problem
 from engine.vmm.qemu import Qemu, qemu_version
-from engine.vmm.release import fetch_firecracker
+from engine.vmm.release import OLDEST_SUPPORTED, TOO_OLD_ADVICE, fetch_firecracker
 
 DRIVERS: dict[str, Driver] = {driver.name: driver for driver in (Firecracker(), Qemu())}
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,10 @@ def _firecracker(config: EngineConfig, parts: dict[str, Path], reason: str) -> B
         if not (program.is_file() and os.access(program, os.X_OK)):
             raise HostError(f"{program} is not an executable file")
     version = firecracker_version(programs["firecracker"])
-    return Backend(_platform(Firecracker.name, version), parts | programs, reason)
+    backend = Backend(_platform(Firecracker.name, version), parts | programs, reason)
+    if version < OLDEST_SUPPORTED:
+        _log.warning("%s is older than %d.%d: %s", backend, *OLDEST_SUPPORTED, TOO_OLD_ADVICE)
+    return backend
 
 
 def _platform(vmm: str, version: tuple[int, ...]) -> Platform:

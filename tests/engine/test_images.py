@@ -2,17 +2,19 @@ import functools
 import hashlib
 import http.server
 import io
+import os
 import subprocess
 import tarfile
 import threading
+from pathlib import Path
 
 import pytest
 
-from engine.architecture import architecture
+from engine.architecture import _TABLE, architecture
 from engine.config import EngineConfig
 from engine.errors import HostError
 from engine.images.cache import cached
-from engine.images.parts import build_parts
+from engine.images.parts import _make_runtime_drive, build_parts, guest_packages
 from engine.vmm import probe, release, selection
 from engine.vmm.firecracker import load_request
 from engine.vmm.qemu import emulated_kernel_arguments
@@ -93,3 +95,32 @@ def test_dirty_tracking_is_asked_for_in_each_versions_words():
         "enable_diff_snapshots"
     }
     assert load_request((1, 16, 2))["track_dirty_pages"] is True
+
+
+@pytest.mark.parametrize(("version", "warned"), [("1.12.1", 1), ("1.15.1", 1), ("1.16.0", 0)])
+def test_an_old_firecracker_is_used_with_a_warning(tmp_path, monkeypatch, caplog, version, warned):
+    for name in ("firecracker", "jailer"):
+        (tmp_path / name).write_text(f"#!/bin/sh\necho {name} v{version}\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setattr(selection, "kvm_problem", lambda *_: None)
+    backend = selection.choose_backend(EngineConfig(tmp_path, CACHE, firecracker_dir=tmp_path))
+    assert str(backend) == f"firecracker {version}"
+    assert caplog.text.count(f"firecracker {version} is older than 1.16") == warned
+
+
+@pytest.mark.parametrize("name", _TABLE)
+def test_firecrackers_guests_set_aside_no_bounce_buffers(name):
+    assert "swiotlb=noforce" in _TABLE[name].firecracker_kernel_arguments.split()
+
+
+def test_the_runtime_drive_is_made_where_new_files_seem_to_take_no_space(tmp_path, monkeypatch):
+    """As on ZFS, until it has written them out."""
+
+    def lstat(path):
+        return os.stat_result(os.lstat(path), {"st_blocks": 1})
+
+    tree = guest_packages(CACHE)
+    monkeypatch.setattr(Path, "lstat", lstat)
+    _make_runtime_drive(tree, tmp_path / "staging", tmp_path / "drive")
+    usual = build_parts(CACHE)["runtime"].stat().st_size
+    assert (tmp_path / "drive").stat().st_size == pytest.approx(usual, abs=4 * 2**20)
