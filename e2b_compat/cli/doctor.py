@@ -24,17 +24,16 @@ def report(settings: Settings) -> int:
 def _check_addressing(settings: Settings) -> Iterator[Finding]:
     host, port = settings.address
     hostname = settings.public_domain(port).partition(":")[0]
-    subject = f"names under {hostname} resolve"
     try:
         socket.getaddrinfo(f"api.{hostname}", None)
-        yield Finding("ok", subject)
+        yield Finding("ok", f"names under {hostname} resolve")
     except OSError:
         remedy = f"add a wildcard DNS record for *.{hostname}"
         if hostname.endswith(".localhost"):
             remedy = (
                 "only the newest SDKs manage without; run: sudo apt-get install libnss-myhostname"
             )
-        yield Finding("warning", subject, remedy)
+        yield Finding.comparing(f"names under {hostname}", "no address", "one", remedy)
     try:
         client = ClientFile.read(settings.data_path)
         if client and client.server_answers():
@@ -47,4 +46,6 @@ def _check_addressing(settings: Settings) -> Iterator[Finding]:
     except UsageError as error:
         yield Finding("failure", "the client file", str(error))
     except OSError as error:
-        yield Finding("failure", f"{settings.listen} is free", f"{error.strerror}; use --listen")
+        yield Finding(
+            "failure", f"listening on {settings.listen}", f"{error.strerror}; use --listen"
+        )

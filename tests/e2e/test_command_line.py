@@ -178,7 +178,9 @@ def test_an_operators_certificate_serves_their_domain(server, ca_directory):
 
 
 def test_doctor(server, tmp_path):
-    healthy = cli("doctor", *server.flags)
+    has_old = os.uname().machine == "x86_64"
+    old = ["--firecracker-dir", assets.firecracker_dir()] if has_old else []
+    healthy = cli("doctor", *server.flags, *old)  # Only once, since it may wait for KVM.
     assert (
         healthy.returncode == 0
         and f"ok       a server answers at {server.domain}" in healthy.stdout
@@ -188,6 +190,5 @@ def test_doctor(server, tmp_path):
         bare.returncode == 1
         and "failure  mmdebstrap: run: sudo apt-get install mmdebstrap" in bare.stdout
     )
-    if os.uname().machine == "x86_64":
-        old = cli("doctor", *server.flags, "--firecracker-dir", assets.firecracker_dir())
-        assert "warning  Firecracker 1.12.1: it is out of support" in old.stdout
+    if has_old:
+        assert "warning  Firecracker (found 1.12.1, wants 1.16 or later): " in healthy.stdout

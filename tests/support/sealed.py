@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 from engine.host.syscalls import unshare_network
+from tests.support import host_assets
 from tests.support.assets import fetch_all
 
 
@@ -15,5 +16,6 @@ def seal():
 
 if __name__ == "__main__":
     fetch_all()
+    host_assets.fetch()
     seal()
     os.execvp(sys.argv[1], sys.argv[1:])
