@@ -1,5 +1,8 @@
-# The server and its tests need root.
-AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env)
+# The server and its tests need root. sudo-rs keeps only the variables that are named.
+KEPT := XDG_CONFIG_HOME %_proxy %_PROXY APT_CONFIG PIP_% NPM_CONFIG_% npm_config_% SSL_CERT_% \
+	%_CA_BUNDLE NODE_EXTRA_CA_CERTS E2B_COMPAT_% TEST_% PYTEST_%
+KEPT_LIST := $(shell echo HOME $(filter $(KEPT),$(.VARIABLES)) | tr ' ' ,)
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=$(KEPT_LIST))
 BIN := $(CURDIR)/.venv/bin
 # In a network namespace with no way out, once the images are built.
 PYTEST := $(AS_ROOT) $(BIN)/python -B -m tests.support.sealed $(BIN)/python -B -m pytest -p no:cacheprovider
