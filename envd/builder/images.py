@@ -5,11 +5,10 @@ import os
 import subprocess
 from typing import IO
 
-import msgspec
-
 from envd.build_tasks import MAX_DOWNLOAD_BYTES, MAX_LAYERS, Pull
 from envd.builder import Failed, say
 from envd.builder.archives import Unpacker, remove
+from envd.builder.description import Description
 from envd.builder.registry import Registry, runtime_program
 
 _BLOBS = "/.pulling"
@@ -19,41 +18,32 @@ _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _ZEROS = bytes(1024 * 1024)
 
 
-class _Layer(msgspec.Struct):
-    digest: str = msgspec.field(name="Digest")
-    size: int = msgspec.field(name="Size")
-
-
-class _Description(msgspec.Struct, rename="pascal"):
-    digest: str
-    architecture: str
-    os: str
-    layers_data: list[_Layer] | None = None
-    env: list[str] | None = None
-
-
 def pull(task: Pull) -> dict[str, str]:
     """Return the image's variables."""
-    registry = Registry(task)
-    image = msgspec.json.decode(registry.inspect(), type=_Description)
-    layers = image.layers_data or []
-    size = sum(max(0, layer.size) for layer in layers)
-    if (image.os, image.architecture) != ("linux", task.architecture):
-        raise Failed(
-            f"wrong architecture: it is for {image.os}/{image.architecture}, "
-            f"and this server runs linux/{task.architecture}"
-        )
-    if len(layers) > MAX_LAYERS:
-        raise Failed(f"its {len(layers)} layers are over the limit of {MAX_LAYERS}")
-    if size > MAX_DOWNLOAD_BYTES:
-        raise Failed(f"its {size} bytes are over the limit of {MAX_DOWNLOAD_BYTES // 2**30} GiB")
-    if not task.only_check:
-        say(f"Downloading {size / 2**20:.1f} MiB of {image.digest}")
-        registry.download(image.digest, _BLOBS)
+    with Registry(task).open_image() as (image, download):
+        _check(image, task.architecture)
+        if not task.only_check:
+            say(f"Downloading {image.size / 2**20:.1f} MiB of {image.digest}")
+            download(_BLOBS)
+    if not task.only_check:  # skopeo, which knows the password, has ended by now.
         remove("/etc/resolv.conf")
-        _unpack([os.path.join(_BLOBS, each.digest.partition(":")[2]) for each in layers])
+        _unpack([layer.path_in(_BLOBS) for layer in image.layers])
     pairs = (each.partition("=") for each in image.env or [])
     return {name: value for name, _, value in pairs if name}
+
+
+def _check(image: Description, architecture: str) -> None:
+    if (image.os, image.architecture) != ("linux", architecture):
+        raise Failed(
+            f"wrong architecture: it is for {image.os}/{image.architecture}, "
+            f"and this server runs linux/{architecture}"
+        )
+    if len(image.layers) > MAX_LAYERS:
+        raise Failed(f"its {len(image.layers)} layers are over the limit of {MAX_LAYERS}")
+    if image.size > MAX_DOWNLOAD_BYTES:
+        raise Failed(
+            f"its {image.size} bytes are over the limit of {MAX_DOWNLOAD_BYTES // 2**30} GiB"
+        )
 
 
 def _unpack(paths: list[str]) -> None:
