@@ -37,17 +37,21 @@ def engine_config(settings: Settings) -> engine.EngineConfig:
     def path(text: str | None) -> Path | None:
         return Path(text).resolve() if text else None
 
-    try:
-        egress = engine.make_egress_config(
-            exceptions=settings.egress_allow,
-            blocked=settings.egress_block,
-            passthrough=settings.egress_passthrough,
-            resolvers=settings.egress_resolvers,
-        )
-    except engine.InvalidRequest as error:
-        raise UsageError(f"an egress setting is wrong: {error}") from None
+    lists = {
+        "exceptions": ("egress_allow", "IPv4 networks, such as 10.0.0.0/8 or 10.1.2.3:5432"),
+        "blocked": ("egress_block", "IPv4 networks, such as 203.0.113.0/24"),
+        "passthrough": ("egress_passthrough", "names, such as example.com or *.example.com"),
+        "resolvers": ("egress_resolvers", "IP addresses"),
+    }
+    given = {argument: getattr(settings, name) for argument, (name, _) in lists.items()}
+    for argument, (name, expected) in lists.items():
+        for entry in given[argument]:  # One at a time, to tell which is wrong.
+            try:
+                engine.make_egress_config(**{each: [] for each in lists} | {argument: [entry]})
+            except engine.InvalidRequest:
+                raise settings.mistake(name, f"a list of {expected}", entry) from None
     return engine.EngineConfig(
-        egress=egress,
+        egress=engine.make_egress_config(**given),
         data_dir=settings.data_path,
         cache_dir=path(settings.cache_dir) or settings.data_path / "cache",
         vmm=settings.vmm,

@@ -2,16 +2,19 @@
 
 import argparse
 import difflib
+import functools
 import ipaddress
 import os
+import pwd
 import re
 import tomllib
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
+import msgspec.inspect
 from msgspec import Meta
 
 DEFAULT_CONFIG = Path("/etc/e2b-compat.toml")
@@ -20,13 +23,19 @@ _PREFIX = "E2B_COMPAT_"
 _LABEL = r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"
 _Path = Annotated[str, Meta(min_length=1, pattern="^[^\0]*$")]
 _Mirror = Annotated[str, Meta(pattern=r"^[a-zA-Z0-9.-]+(:[0-9]{1,5})?(/[a-z0-9._-]+)*\Z")]
+_PATHS = ("data_dir", "tls_cert", "tls_key", "kernel", "firecracker_dir", "cache_dir")
+_FORMS = dict.fromkeys(_PATHS, "a path") | {
+    "listen": "HOST:PORT, such as 0.0.0.0:443",
+    "domain": "a name such as sandbox.example.com",
+    "registry_mirror": "HOST[:PORT][/PATH], with no scheme",
+}
 
 
 class UsageError(Exception):
     """Something that the operator can put right; shown as one line."""
 
 
-class Settings(msgspec.Struct, frozen=True):
+class Settings(msgspec.Struct, frozen=True, dict=True):
     data_dir: Annotated[_Path, Meta(description="where everything is kept")] = "/var/lib/e2b-compat"
     listen: Annotated[str, Meta(description="HOST:PORT to serve on")] = "localhost:8443"
     domain: Annotated[
@@ -97,6 +106,14 @@ class Settings(msgspec.Struct, frozen=True):
         list[str], Meta(description="DNS servers for sandboxes, if not the host's")
     ] = []
 
+    @functools.cached_property
+    def places(self) -> dict[str, str]:
+        """Where each setting was given: its flag, its variable, or its line of the file."""
+        return {}
+
+    def mistake(self, name: str, expected: str, value: object) -> UsageError:
+        return _mistake(self.places.get(name, name), expected, value)
+
     @property
     def data_path(self) -> Path:
         return Path(self.data_dir).resolve()
@@ -105,7 +122,7 @@ class Settings(msgspec.Struct, frozen=True):
     def address(self) -> tuple[str, int]:
         match = re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):(\d{1,5})", self.listen, re.ASCII)
         if not match or int(match[3]) > 65535:
-            raise UsageError(f"listen must be HOST:PORT, such as 0.0.0.0:443, not {self.listen!r}")
+            raise self.mistake("listen", _FORMS["listen"], self.listen)
         return match[1] or match[2], int(match[3])
 
     @property
@@ -118,9 +135,7 @@ class Settings(msgspec.Struct, frozen=True):
     def public_domain(self, bound_port: int) -> str:
         match = re.fullmatch(rf"({_LABEL}(?:\.{_LABEL})+)(?::([0-9]{{1,5}}))?", self.domain.lower())
         if not match or match[1].rpartition(".")[2].isdigit() or int(match[2] or 0) > 65535:
-            raise UsageError(
-                f"domain must be a name such as sandbox.example.com, not {self.domain!r}"
-            )
+            raise self.mistake("domain", _FORMS["domain"], self.domain)
         port = int(match[2] or bound_port)
         return match[1] if port == 443 else f"{match[1]}:{port}"
 
@@ -151,23 +166,37 @@ def load_settings(
     flags: Mapping[str, object], environment: Mapping[str, str] = os.environ
 ) -> Settings:
     named = flags.get("config") or environment.get(f"{_PREFIX}CONFIG")
-    values = (
-        _read_file(Path(str(named or DEFAULT_CONFIG))) if named or DEFAULT_CONFIG.exists() else {}
-    )
+    values: dict[str, object] = {}
+    places: dict[str, str] = {}
+    if named or DEFAULT_CONFIG.exists():
+        path = Path(_expand_home(str(named or DEFAULT_CONFIG), "--config", environment))
+        for name, value, place in _read_file(path):
+            values[name], places[name] = _convert(name, value, place, strict=True), place
+            if name in _PATHS:
+                expanded = _expand_home(str(value), place, environment)
+                values[name] = str(path.absolute().parent / expanded)
     for name in _TYPES:
         variable = _PREFIX + name.upper()
         if flags.get(name) is not None:
-            values[name] = _convert(name, flags[name], flag(name), strict=False)
+            value, places[name] = flags[name], flag(name)
         elif environment.get(variable):
-            values[name] = _convert(name, environment[variable], variable, strict=False)
+            value, places[name] = environment[variable], variable
+        else:
+            continue
+        values[name] = _convert(name, value, places[name], strict=False)
+        if name in _PATHS:  # The shell leaves the ~ in --data-dir=~/data alone.
+            values[name] = _expand_home(str(value), places[name], environment)
     settings = msgspec.convert(values, Settings)
+    settings.places.update(places)
     settings.public_domain(settings.address[1])
-    if bool(settings.tls_cert) != bool(settings.tls_key):
-        raise UsageError("--tls-cert and --tls-key go together")
+    for name, other in (("tls_cert", "tls_key"), ("tls_key", "tls_cert")):
+        if name in values and other not in values:
+            raise UsageError(f"{places[name]} and {other} ({flag(other)}) go together; set both")
     return settings
 
 
-def _read_file(path: Path) -> dict[str, object]:
+def _read_file(path: Path) -> Iterator[tuple[str, object, str]]:
+    """Yield each setting's name, value and place."""
     try:
         text = path.read_text(encoding="utf-8-sig")
         table = tomllib.loads(text)
@@ -177,7 +206,7 @@ def _read_file(path: Path) -> dict[str, object]:
         raise UsageError(f"{path} is not UTF-8 text") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"{path}: {error}") from None
-    values = {}
+    seen = set()
     for key, value in table.items():
         found = re.search(rf"""^[ \t\["']*{re.escape(key)}\b""", text, re.MULTILINE)
         line = text.count("\n", 0, found.start() if found else 0) + 1
@@ -185,10 +214,28 @@ def _read_file(path: Path) -> dict[str, object]:
         if name not in _TYPES:
             close = difflib.get_close_matches(name.lower(), _TYPES, 1)
             raise UsageError(f"{place} is not a setting" + (f"; try {close[0]}" if close else ""))
-        if name in values:
+        if name in seen:
             raise UsageError(f"{place} is set twice")
-        values[name] = _convert(name, value, place, strict=True)
-    return values
+        seen.add(name)
+        yield name, value, place
+
+
+def _expand_home(path: str, place: str, environment: Mapping[str, str]) -> str:
+    """Under sudo, `~` is the caller's home, so that `sudo serve` and their `env` agree on it."""
+    first, slash, rest = path.partition("/")
+    if not first.startswith("~"):
+        return path
+    caller = environment.get("SUDO_UID") if os.geteuid() == 0 else None
+    try:
+        if first != "~":
+            home = pwd.getpwnam(first[1:]).pw_dir
+        elif caller:
+            home = pwd.getpwuid(int(caller)).pw_dir
+        else:
+            home = environment.get("HOME") or pwd.getpwuid(os.geteuid()).pw_dir
+    except (KeyError, ValueError):
+        raise UsageError(f"{place} starts with {first!r}, which is no known user's home") from None
+    return home + slash + rest
 
 
 def _convert(name: str, value: object, place: str, *, strict: bool) -> object:
@@ -196,6 +243,27 @@ def _convert(name: str, value: object, place: str, *, strict: bool) -> object:
         value = value.replace(",", " ").split()
     try:
         return msgspec.convert(value, _TYPES[name], strict=strict)
-    except (msgspec.ValidationError, UnicodeError) as error:
-        problem = "use HOST[:PORT][/PATH], with no scheme" if name == "registry_mirror" else error
-        raise UsageError(f"{place}: {problem}") from None
+    except (msgspec.ValidationError, UnicodeError):
+        expected = _FORMS.get(name) or _in_words(msgspec.inspect.type_info(_TYPES[name]))
+        raise _mistake(place, expected, value) from None
+
+
+def _in_words(kind: msgspec.inspect.Type) -> str:
+    match kind:
+        case msgspec.inspect.Metadata(type=inner) | msgspec.inspect.UnionType(types=(inner, _)):
+            return _in_words(inner)
+        case msgspec.inspect.ListType(item_type=inner):
+            return f"a list, with each item {_in_words(inner)}"
+        case msgspec.inspect.LiteralType(values=values):
+            return "one of " + ", ".join(f'"{each}"' for each in values)
+        case msgspec.inspect.IntType(ge=least, le=None):
+            return f"a whole number, {least} or more"
+        case msgspec.inspect.IntType(ge=least, le=most):
+            return f"a whole number from {least} to {most}"
+        case msgspec.inspect.FloatType(gt=bound, le=most):
+            return f"a number above {bound} and up to {most}"
+    return "a string"
+
+
+def _mistake(place: str, expected: str, value: object) -> UsageError:
+    return UsageError(f"{place} must be {expected}, not {value!r}")
