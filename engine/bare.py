@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import dataclasses
+import itertools
+import os
 import socket
 import sqlite3
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from pathlib import Path
 
 import msgspec
@@ -22,8 +24,10 @@ from engine.host.cgroups import Cgroup
 from engine.host.volume import Volume
 from engine.machine import Description, Machine
 from engine.records import Options, SandboxRecord, State, Template, new_id
+from engine.store import files
 from engine.store.checkpoints import CheckpointStore
-from engine.store.manifest import DISK, Checkpoint
+from engine.store.manifest import DISK, MEMORY, STATE, Checkpoint
+from engine.store.seals import WINDOW
 from engine.store.tables import Tables
 from envd import wire
 
@@ -73,6 +77,18 @@ class BareHost:
         build = _template(self._data_dir, name).builds[DEFAULT_TAG]
         return await self._served.load(next(iter(build.booted.values())), "")
 
+    async def vary(self, source: Checkpoint) -> str:
+        """Give the server a copy with a block of its own. It is garbage until a record names it."""
+        with self._served.draft() as draft:
+            for name in (DISK, MEMORY, STATE):
+                files.clone(source.file(name).path, draft / name)
+            with open(draft / MEMORY, "r+b") as memory:
+                memory.write(os.urandom(WINDOW))
+            await self._served.finish(
+                draft, owner="", shape=source.manifest.shape, parent=source, parts=source.parts()
+            )
+        return draft.name
+
     @contextlib.asynccontextmanager
     async def restored(self, source: Checkpoint) -> AsyncIterator[BareVm]:
         """Its namespace and cgroup are made before the clock starts."""
@@ -115,8 +131,10 @@ class BareHost:
         return saved, seconds
 
 
-async def add_paused_records(data_dir: Path, owner: str, count: int) -> None:
-    """Give a stopped server this many more paused sandboxes, all from one checkpoint."""
+async def add_paused_records(
+    data_dir: Path, owner: str, count: int, checkpoint_ids: Sequence[str] = ()
+) -> None:
+    """Give a stopped server this many more paused sandboxes, by default all from one checkpoint."""
     template = await asyncio.to_thread(_template, data_dir, "base")
     build = template.builds[DEFAULT_TAG]
     record = SandboxRecord(
@@ -136,7 +154,11 @@ async def add_paused_records(data_dir: Path, owner: str, count: int) -> None:
     )
     tables = await Tables.open(data_dir / "sandboxes.db")
     try:
-        copies = (replace(record, id=new_id("i"), started_at=time.time()) for _ in range(count))
+        names = itertools.islice(itertools.cycle(checkpoint_ids or [record.checkpoint_id]), count)
+        copies = (
+            replace(record, id=new_id("i"), started_at=time.time(), checkpoint_id=name)
+            for name in names
+        )
         await tables.sandboxes.put(*copies)
     finally:
         await tables.close()

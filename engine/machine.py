@@ -54,6 +54,7 @@ class Machine:
         self._driver = DRIVERS[description.platform.vmm]
         self.enclosure = Enclosure(directory, self._driver.jail(directory), description.uid, cgroup)
         self.enclosure.on_log = self._on_log
+        self.enclosure.routine_log_lines = self._driver.routine_log_lines
         self.guest = self._new_guest()
         # The checkpoint that the next one will share most of its blocks with.
         self.parent: Checkpoint | None = None

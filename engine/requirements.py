@@ -13,13 +13,13 @@ from engine.errors import HostError
 from engine.host import cgroups, tools
 from engine.images import debian
 from engine.images.parts import build_parts
+from engine.store.backing import PLUG
 from engine.store.manifest import INITRAMFS, KERNEL
 from engine.vmm import release
 from engine.vmm.firecracker import firecracker_version
 from engine.vmm.probe import kvm_problem
 
 _FIRST_START_BYTES = 6 * 2**30
-_PLUG = "unbacked"  # Holds the part of the store's image for which the host has set nothing aside.
 _LEAST_TIMER_PERIOD_US = 1000
 
 
@@ -95,8 +95,8 @@ def _free_space(config: EngineConfig) -> Finding:
     free = shutil.disk_usage(holder).free
     if os.path.exists(image) and os.path.ismount(store):
         outside = shutil.disk_usage(config.data_dir).free
-        if os.path.exists(store / _PLUG):  # Then what is free inside is the store's already.
-            free += min((store / _PLUG).stat().st_size, outside)
+        if os.path.exists(store / PLUG):  # Then what is free inside is the store's already.
+            free += min((store / PLUG).stat().st_size, outside)
         else:
             free = min(free, outside)
     needed, purpose = config.store_reserve_mib * 2**20, "the reserve"

@@ -46,7 +46,9 @@ ROWS = {
     "create_cpu": Row(overhead.create_cpu, 30),
     "create_warm": Row(lifecycle.create_warm, 0.2),
     "first_plot": Row(commands.first_plot, 2.5, needs_interpreter=True),
-    "list": Row(lifecycle.listing, 1.5),  # Last, since it leaves its records.
+    # Last, since they leave their records.
+    "create_limited": Row(overhead.create_limited, 2),
+    "list": Row(lifecycle.listing, 1.5),
 }
 
 

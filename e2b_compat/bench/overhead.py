@@ -9,11 +9,16 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
+from e2b import Sandbox
+
+import engine
 from e2b_compat.bench.rig import Rig, Timings, cpu_seconds
 
 ROUNDS = 11
 _REQUESTS, _COMMANDS, _CREATES = 400, 40, 4
 _GAP_S = 0.02
+_PAUSED, _TEAM = 1000, "limited"
+_SETTLE_S = 0.5
 
 
 def command_cpu(rig: Rig) -> Timings:
@@ -25,6 +30,33 @@ def command_cpu(rig: Rig) -> Timings:
 def create_cpu(rig: Rig) -> Timings:
     rig.serve(pool_size=0)
     return _beside_empty_route(rig, lambda: rig.create().kill(), _CREATES)
+
+
+def create_limited(rig: Rig) -> Timings:
+    def operate(method: str, path: str, **body: object) -> None:
+        rig.client.call(method, f"/operator/teams{path}", rig.client.operator_key, body)
+
+    def create() -> Sandbox:
+        return rig.create(api_key=rig.client.key_for(_TEAM))
+
+    rig.serve(pool_size=0)
+    operate("POST", "", name=_TEAM, max_disk_mib=2**30)
+    saved = [rig.runner.run(rig.bare.vary(rig.base)) for _ in range(_PAUSED)]
+    rig.stop()
+    rig.runner.run(engine.add_paused_records(rig.config.data_dir, _TEAM, _PAUSED, saved))
+    rig.serve(pool_size=0)
+    timings, sandbox = Timings([], [], {}), create()
+    timings.extra["cpu_from_the_start_to_a_first_create_s"] = cpu_seconds(rig.pid)
+    for _ in range(ROUNDS):
+        for limit_mib, samples in ((2**30, timings.measured), (None, timings.baseline)):
+            operate("PATCH", f"/{_TEAM}", max_disk_mib=limit_mib)
+            sandbox.pause()
+            before = cpu_seconds(rig.pid)
+            sandbox = create()
+            samples.append(cpu_seconds(rig.pid) - before)
+            time.sleep(_SETTLE_S)
+    sandbox.kill()
+    return timings
 
 
 def _beside_empty_route(rig: Rig, work: Callable[[], object], count: int) -> Timings:

@@ -1,5 +1,6 @@
 """Routes that create, change and end one sandbox."""
 
+import logging
 from typing import Annotated
 
 import msgspec
@@ -12,11 +13,12 @@ from e2b_compat.control.creation import MAX_TIMEOUT_S, NewSandbox, Retention
 from e2b_compat.control.views import connection_view, detail_view
 from e2b_compat.http.bodies import JsonResponse
 from e2b_compat.http.errors import ApiError, as_api_error
-from engine import OnTimeout, Sandbox, SandboxPaused, SandboxRecord
+from engine import EngineError, OnTimeout, Sandbox, SandboxPaused, SandboxRecord
 
 MAX_FORKS = 100
 _TIMEOUT_S, _OLD_TIMEOUT_S = 300, 15
 _Seconds = Annotated[int, Meta(ge=0)]
+_log = logging.getLogger(__name__)
 
 
 class SetTimeout(msgspec.Struct):
@@ -50,10 +52,18 @@ class PausedRetention(msgspec.Struct, rename="camel"):
 
 
 async def create(call: Call) -> Response:
-    body = call.body(NewSandbox)
-    options = body.options(
-        _TIMEOUT_S if call.request.scope["path"].startswith("/v2/") else _OLD_TIMEOUT_S
-    )
+    try:
+        body = call.body(NewSandbox)
+        options = body.options(
+            _TIMEOUT_S if call.request.scope["path"].startswith("/v2/") else _OLD_TIMEOUT_S
+        )
+    except (ApiError, EngineError):
+        # Not why, which may quote a variable or a header. The engine logs all later failures.
+        fields = {"fields": {"team": call.team}}
+        _log.warning(
+            "A create was refused for team %s: its request is invalid", call.team, extra=fields
+        )
+        raise
 
     async def make() -> SandboxRecord:
         sandbox = await call.services.engine.sandboxes.create(

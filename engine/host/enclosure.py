@@ -38,6 +38,7 @@ class Enclosure:
         self.exited: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._network: NetworkNamespace | None = None
         self.on_log: Callable[[bytes], None] = lambda _: None
+        self.routine_log_lines: tuple[str, ...] = ()
         self._console: Console | None = None
         self._log: Console | None = None
         self._child: subprocess.Popen[bytes] | None = None
@@ -106,7 +107,9 @@ class Enclosure:
 
     def console_tail(self) -> str:
         """The end of the VMM's log, then that of the console."""
-        return "\n".join(each.tail() for each in (self._log, self._console) if each).strip()
+        log = self._log.tail().splitlines() if self._log else []
+        lines = [each for each in log if not each.startswith(self.routine_log_lines)]
+        return "\n".join([*lines, self._console.tail() if self._console else ""]).strip()
 
     def read_log(self) -> None:
         """Give `on_log` all that the VMM has said by now."""

@@ -32,6 +32,7 @@ class Driver(Protocol):
     polls_when_frozen: bool
     own_mib: int  # What the VMM itself needs, besides the guest's memory and its page tables.
     overhead_mib: int  # That, and room for the page cache of its disk.
+    routine_log_lines: tuple[str, ...]  # How those begin that report nothing wrong.
     failed_write: bytes  # What its log says when a write to the disk has failed.
     waits_for_room: bool  # Whether it then stops, and writes again when thawed.
 

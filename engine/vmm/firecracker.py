@@ -43,6 +43,7 @@ class Firecracker:
     polls_when_frozen = False
     own_mib = 16
     overhead_mib = 256
+    routine_log_lines: tuple[str, ...] = ()
     failed_write = b"Failed to execute Out virtio block request"
     waits_for_room = False
 

@@ -56,6 +56,7 @@ class Qemu:
     polls_when_frozen = True  # For a timer that was about to fire, on a clock that stands still.
     own_mib = 160
     overhead_mib = 512
+    routine_log_lines: tuple[str, ...] = ("runstate_set",)
     failed_write = b"(io-error)\n"  # As the state that it enters.
     waits_for_room = True
 

@@ -79,7 +79,9 @@ def test_the_vmm_is_confined(server, sandbox):
         assert (process / "net/route").read_text().count("\n") == 2  # A heading, and the tap's /30.
         assert f"/{name}\n" in (process / "cgroup").read_text()
         limits = {path.name: path.read_text().strip() for path in limit_files(name)}
-        assert int(limits.get("memory.max") or limits["memory.limit_in_bytes"]) <= 1024 * 2**20
+        allowance_mib = 2 + (256 if VMM == "firecracker" else 512)  # The first is for page tables.
+        memory = int(limits.get("memory.max") or limits["memory.limit_in_bytes"])
+        assert memory == (512 + allowance_mib) * 2**20
         assert (limits.get("cpu.max") or limits["cpu.cfs_quota_us"]).startswith("300000")
         assert limits["pids.max"] == "256"
         if VMM == "firecracker":
