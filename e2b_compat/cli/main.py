@@ -9,6 +9,7 @@ import shlex
 import sys
 from pathlib import Path
 
+from e2b_compat import hangups
 from e2b_compat.cli import sandboxes, upkeep
 from e2b_compat.cli.parsing import add_command
 from e2b_compat.cli.run import ALREADY_SERVING, run_command
@@ -64,6 +65,7 @@ def _names(text: str) -> list[str]:
 def _serve(settings: Settings, _arguments: argparse.Namespace) -> int:
     if os.geteuid() != 0:
         raise UsageError("the server needs root, to confine its VMs; run it with sudo")
+    hangups.catch()  # Before the imports, which take a while.
     import engine
     from e2b_compat.server import serve
 
