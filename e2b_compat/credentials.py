@@ -6,7 +6,7 @@ import hmac
 import secrets
 import time
 
-from engine import Database, NotFound
+from engine import Database, NotFound, Tasks
 
 DEFAULT_TEAM = "default"
 _ID_CHARS = 12
@@ -17,8 +17,10 @@ def same(presented: str, expected: str) -> bool:
 
 
 class Credentials:
-    def __init__(self, database: Database, token_key: bytes) -> None:
-        self._database, self._token_key = database, token_key
+    """A change ends even if its caller is cancelled, so memory and database always agree."""
+
+    def __init__(self, database: Database, token_key: bytes, tasks: Tasks | None = None) -> None:
+        self._database, self._token_key, self._tasks = database, token_key, tasks or Tasks()
         self._teams: dict[str, str] = {}
         self.operator_key = "e2b_" + self._token("operator", "")
         self.metrics_key = self._token("metrics", "")
@@ -37,8 +39,12 @@ class Credentials:
     async def new_api_key(self, team: str, label: str) -> str:
         key = "e2b_" + secrets.token_hex(20)  # Some SDKs check for this shape.
         row = (_hash(key), team, time.time(), label)
-        await self._database.write(("INSERT INTO api_keys VALUES (?, ?, ?, ?)", row))
-        self._teams[_hash(key)] = team
+
+        async def work() -> None:
+            await self._database.write(("INSERT INTO api_keys VALUES (?, ?, ?, ?)", row))
+            self._teams[_hash(key)] = team
+
+        await self._tasks.complete(work())
         return key
 
     async def describe_keys(self) -> list[tuple[str, str, str, float]]:
@@ -52,8 +58,12 @@ class Credentials:
         hashed = next((each for each in self._teams if each[:_ID_CHARS] == short), None)
         if hashed is None:
             raise NotFound("no key has that id; `e2b-compat keys list` shows them")
-        await self._database.write(("DELETE FROM api_keys WHERE hash = ?", (hashed,)))
-        self._teams.pop(hashed, None)
+
+        async def work() -> None:
+            await self._database.write(("DELETE FROM api_keys WHERE hash = ?", (hashed,)))
+            self._teams.pop(hashed, None)
+
+        await self._tasks.complete(work())
 
     def access_token(self, sandbox_id: str) -> str:
         return self._token("access", sandbox_id)

@@ -134,16 +134,17 @@ async def _run(
     async with contextlib.AsyncExitStack() as stack:
         database = await engine.Database.open(config.data_dir / "api.db", MIGRATIONS)
         stack.push_async_callback(database.close)
-        credentials = Credentials(database, engine.read_or_make_key(config.data_dir / "token.key"))
+        tasks, token_key = engine.Tasks(), engine.read_or_make_key(config.data_dir / "token.key")
+        credentials = Credentials(database, token_key, tasks)
         await credentials.load()
         opening = engine.open_engine(config, backend, recipes, sandbox_variables)
         opened, gaps = await stack.enter_async_context(opening), Gaps()
-        teams, metrics = Teams(database, opened.quotas.limits), Metrics(opened, gaps)
+        teams, metrics = Teams(database, opened.quotas.limits, tasks), Metrics(opened, gaps)
         publish = functools.partial(_publish, config.data_dir, client, credentials)
         services = Services(
-            opened, credentials, database, client.domain, teams, gaps, metrics, publish
+            opened, credentials, database, client.domain, teams, gaps, metrics, publish, tasks
         )
-        stack.push_async_callback(services.tasks.drain)
+        stack.push_async_callback(tasks.drain)
         await teams.load()
         await publish()
         stack.enter_context(context.reloading_on_hangup())

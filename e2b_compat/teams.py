@@ -3,14 +3,16 @@
 import re
 import time
 
-from engine import AlreadyExists, Database, InvalidRequest, Limits, NotFound
+from engine import AlreadyExists, Database, InvalidRequest, Limits, NotFound, Tasks
 
 
 class Teams:
     """`limits` is the engine's own table, which has an entry for every team."""
 
-    def __init__(self, database: Database, limits: dict[str, Limits]) -> None:
-        self._database, self.limits = database, limits
+    def __init__(
+        self, database: Database, limits: dict[str, Limits], tasks: Tasks | None = None
+    ) -> None:
+        self._database, self.limits, self._tasks = database, limits, tasks or Tasks()
 
     async def load(self) -> None:
         rows = await self._database.read("SELECT name, max_sandboxes, max_disk_mib FROM teams")
@@ -29,11 +31,18 @@ class Teams:
             )
         if name in self.limits:
             raise AlreadyExists(f"the team {name!r} exists")
-        row = (name, *limits, time.time())
-        await self._database.write(("INSERT OR IGNORE INTO teams VALUES (?, ?, ?, ?)", row))
-        self.limits[name] = limits
+        sql = "INSERT OR REPLACE INTO teams VALUES (?, ?, ?, ?)"
+        await self._save(name, limits, sql, (name, *limits, time.time()))
 
     async def set_limits(self, name: str, limits: Limits) -> None:
         sql = "UPDATE teams SET max_sandboxes = ?, max_disk_mib = ? WHERE name = ?"
-        await self._database.write((sql, (*limits, self.require(name))))
-        self.limits[name] = limits
+        await self._save(name, limits, sql, (*limits, self.require(name)))
+
+    async def _save(self, name: str, limits: Limits, sql: str, row: tuple[object, ...]) -> None:
+        """It ends even if the caller is cancelled, so memory and database always agree."""
+
+        async def work() -> None:
+            await self._database.write((sql, row))
+            self.limits[name] = limits
+
+        await self._tasks.complete(work())

@@ -72,8 +72,11 @@ async def create_key(call: Call) -> Response:
 
 
 async def revoke_key(call: Call) -> Response:
-    await call.services.credentials.revoke(call.path_parameter("key"))
-    await call.services.publish()  # If it was the key that `env` prints, that gets a new one.
+    async def work() -> None:
+        await call.services.credentials.revoke(call.path_parameter("key"))
+        await call.services.publish()  # If it was the key that `env` prints, that gets a new one.
+
+    await call.services.tasks.complete(work())
     return Response(status_code=204)
 
 
