@@ -138,6 +138,8 @@ class Catalog:
         """Point tags of the template with this name or id at builds. It is made if need be."""
         async with self._changing:
             template = self.find(owner, Reference(None, name, None)) if name else None
+            if template and template.owner != owner:  # Installed since the name was checked.
+                _require_changeable(template)
             template = template or Template(
                 id=new_id(), owner=owner, name=name, created_at=time.time(), builds={}
             )
