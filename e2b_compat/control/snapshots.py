@@ -4,10 +4,10 @@ import msgspec
 from starlette.responses import Response
 
 from e2b_compat.control.call import Call
-from e2b_compat.control.paging import page
+from e2b_compat.control.paging import Place, page
 from e2b_compat.control.views import snapshot_view
 from e2b_compat.http.bodies import JsonResponse
-from engine import Reference
+from engine import Reference, Tagged
 
 
 class NewSnapshot(msgspec.Struct):
@@ -38,14 +38,14 @@ async def list_snapshots(call: Call) -> Response:
             for each in snapshots
             if each.template is template and reference.tag in (None, each.tag)
         ]
-    return page(
-        call.request,
-        snapshots,
-        lambda each: (each.build.created_at, each.template.id),
-        snapshot_view,
-    )
+    return page(call.request, snapshots, _place, snapshot_view)
 
 
 async def roll_back(call: Call) -> Response:
     await call.services.engine.sandboxes.roll_back(call.sandbox(), call.body(Rollback).snapshot)
     return Response(status_code=204)
+
+
+def _place(snapshot: Tagged) -> Place:
+    """The id comes first, so a cursor that has no tag still leads to the next snapshot."""
+    return snapshot.build.created_at, f"{snapshot.template.id}:{snapshot.tag}"
