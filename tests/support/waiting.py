@@ -1,3 +1,4 @@
+import asyncio
 import os
 import socket
 import time
@@ -17,3 +18,10 @@ def eventually(condition, timeout=30, interval=0.05):
 def accepts(address, port):
     with socket.socket() as sock:
         return sock.connect_ex((address, port)) == 0
+
+
+async def until(condition, timeout=30, interval=0.02):
+    """Like `eventually`, for a test whose event loop must keep running."""
+    async with asyncio.timeout(timeout * PATIENCE):
+        while not condition():
+            await asyncio.sleep(interval)
