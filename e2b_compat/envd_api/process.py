@@ -45,7 +45,7 @@ class StartRequest(msgspec.Struct):
 
 class Selector(msgspec.Struct):
     pid: _Uint32 | None = None
-    tag: str | None = None
+    tag: Annotated[str, msgspec.Meta(max_length=16_384)] | None = None  # A stream keeps it.
 
 
 class Input(msgspec.Struct):
@@ -138,6 +138,7 @@ async def stream_input(rpc: Rpc) -> AsyncGenerator[object]:
             if selector is None:
                 raise RpcError("invalid_argument", "input came before the start message")
             await _write(rpc, selector, message.data.input)
+        del message  # Or an idle stream would keep its last one.
     yield {}
 
 
