@@ -11,18 +11,20 @@ from typing import Any
 
 import h11
 
+from engine import buffers
 from engine.egress.gateway import leaves, requests
 from engine.egress.gateway.masking import Masker
 from engine.egress.gateway.requests import Refused, RequestParser
 from engine.egress.gateway.route import Route
 from engine.egress.gateway.sniffing import MAX_HEAD_BYTES
-from engine.egress.gateway.sockets import Stream
+from engine.egress.gateway.sockets import MeteredReader, Stream
 from engine.egress.policy import HTTPS
 from engine.hop_by_hop import end_to_end
 
 _HANDSHAKE_TIMEOUT_S = 30
 _IDLE_TIMEOUT_S = 300
 _EVENTS_PER_TURN = 16
+_SESSION_BYTES = 256 * 1024
 _WEBSOCKET_SALT = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
 
 
@@ -38,12 +40,13 @@ def refusal_response(refusal: Refused) -> bytes:
 
 async def intercept(route: Route, sock: socket.socket) -> None:
     assert route.name
+    buffers.note("session", _SESSION_BYTES)
     tls: dict[str, Any] = {}
     if route.port == HTTPS:
         await route.tenant.handshakes.wait()
         context = leaves.for_guest(route.tenant.plan.authority, route.name)
         tls = {"ssl": context, "ssl_handshake_timeout": _HANDSHAKE_TIMEOUT_S}
-    loop, reader = asyncio.get_running_loop(), asyncio.StreamReader()
+    loop, reader = asyncio.get_running_loop(), MeteredReader("upward")
     protocol = asyncio.StreamReaderProtocol(reader)
     try:
         # The transport closes the descriptor that it is given.
@@ -97,6 +100,7 @@ class _Session:
         """Carry one request and its response, and say whether another may follow."""
         async with asyncio.timeout(_IDLE_TIMEOUT_S):
             request: h11.Request = await self._from_guest()
+        buffers.note("request", len(request.headers) * buffers.PARSED_ITEM_BYTES)
         target = requests.check(request, self._name, self._route.port)
         upstream = await self._connected()
         # Nothing is awaited from here to the write, so a replaced secret is never sent.
@@ -162,8 +166,10 @@ class _Session:
                 "server_hostname": self._name,
                 "ssl_handshake_timeout": _HANDSHAKE_TIMEOUT_S,
             }
+        loop, reader = asyncio.get_running_loop(), MeteredReader("downward")
+        protocol = asyncio.StreamReaderProtocol(reader)
         try:
-            self._upstream = Stream(sock, *await asyncio.open_connection(sock=sock, **tls))
+            transport, _ = await loop.create_connection(lambda: protocol, sock=sock, **tls)
         except OSError as error:
             why = (
                 error.verify_message
@@ -173,6 +179,8 @@ class _Session:
             raise Refused(
                 502, "upstream_tls_failed", f"cannot verify {self._name}: {why}"
             ) from None
+        writer = asyncio.StreamWriter(transport, protocol, reader, loop)
+        self._upstream = Stream(sock, reader, writer)
         return self._upstream
 
     async def _send_body(self, upstream: Stream) -> None:
@@ -198,6 +206,7 @@ class _Session:
                     break
         except (OSError, h11.ProtocolError):
             raise Refused(502, "bad_upstream_reply", f"{self._name} gave no valid reply") from None
+        buffers.note("response", len(head.headers) * buffers.PARSED_ITEM_BYTES)
         headers = [
             (masker.whole(name), masker.whole(value))
             for name, value in end_to_end(head.headers.raw_items())

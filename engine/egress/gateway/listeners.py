@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Coroutine
 from typing import Any, ClassVar
 
+from engine import buffers
 from engine.egress.gateway import dns_service, sockets
 from engine.egress.gateway.flow import serve_flow
 from engine.egress.gateway.route import Route
@@ -19,6 +20,8 @@ from engine.nonblocking import readable
 
 MAX_FLOWS = 512
 _ASSURED_FLOWS = 16  # What every sandbox still gets when the gateway is nearly full.
+BUFFER_LIMIT_BYTES = 1536 * 1024 * 1024  # Its cgroup allows 2 GiB.
+_FLOW_BYTES = 32 * 1024
 _MAX_QUERIES = 4 * MAX_LOOKUPS
 _PKTINFO = struct.Struct("i4s4s")
 _log = logging.getLogger(__name__)
@@ -28,6 +31,7 @@ class Listeners:
     """A connection belongs to the sandbox whose socket it came in on, whatever it claims."""
 
     _all_flows: ClassVar[int] = 0
+    _ledger: ClassVar[buffers.Ledger] = buffers.Ledger(BUFFER_LIMIT_BYTES)
 
     def __init__(self, tenant: Tenant, tcp: socket.socket, udp: socket.socket) -> None:
         self.tenant, self._tcp, self._udp = tenant, tcp, udp
@@ -67,8 +71,19 @@ class Listeners:
     def _begin(self, guest: socket.socket) -> None:
         def on_end(task: asyncio.Task[None]) -> None:
             guest.close()
+            account.close()
             del self._flows[task]
             Listeners._all_flows -= 1
+
+        def cut_off() -> None:
+            detail = "the gateway's buffers are full, and this sandbox holds the most"
+            route.audit("connection", False, "too_many_connections", detail)
+            task.cancel()
+
+        async def serve() -> None:
+            account.make_current()
+            self._ledger.make_room()
+            await serve_flow(route, guest)
 
         route = Route(self.tenant, *guest.getsockname())
         crowded = Listeners._all_flows > resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
@@ -76,7 +91,8 @@ class Listeners:
             route.audit("connection", False, "too_many_connections", f"{len(self._flows)} are open")
             guest.close()
             return
-        task = _spawn(serve_flow(route, guest))
+        account = buffers.Account(self._ledger, _FLOW_BYTES, cut_off, self.tenant)
+        task = _spawn(serve())
         self._flows[task] = route
         Listeners._all_flows += 1
         task.add_done_callback(on_end)

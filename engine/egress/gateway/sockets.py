@@ -8,6 +8,7 @@ import socket
 import struct
 from collections.abc import Callable
 
+from engine import buffers
 from engine.egress.gateway.sniffing import MAX_HEAD_BYTES, Presented
 from engine.nonblocking import readable, writable
 
@@ -44,6 +45,7 @@ async def peek(sock: socket.socket, sniff: Callable[[bytes], Presented | None]) 
                 sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, len(seen) + 1)
                 await readable(sock)
                 earlier, seen = seen, sock.recv(MAX_HEAD_BYTES, socket.MSG_PEEK)
+                buffers.note("peeked", 2 * len(seen))
                 if seen == earlier:  # It has closed its side.
                     return Presented()
             return presented
@@ -55,8 +57,9 @@ async def peek(sock: socket.socket, sniff: Callable[[bytes], Presented | None]) 
 
 async def copy(source: socket.socket, sink: socket.socket) -> None:
     """Copy one direction, and pass on its end alone."""
-    loop = asyncio.get_running_loop()
+    loop, direction = asyncio.get_running_loop(), f"to {sink.fileno()}"
     while data := await loop.sock_recv(source, READ_BYTES):
+        buffers.note(direction, len(data))
         await loop.sock_sendall(sink, data)
         if len(data) == READ_BYTES and not _pipes.locked():
             async with _pipes:
@@ -84,11 +87,25 @@ async def _splice_backlog(source: socket.socket, sink: socket.socket) -> None:
         os.close(inlet)
 
 
+class MeteredReader(asyncio.StreamReader):
+    """Charges its flow for what arrives, which fills buffers whether or not anything reads it."""
+
+    def __init__(self, direction: str) -> None:
+        super().__init__()
+        self._direction, self._received = direction, 0
+
+    def feed_data(self, data: bytes) -> None:  # type: ignore[override]
+        self._received += len(data)
+        buffers.note(self._direction, min(4 * self._received, buffers.BACKLOG_BYTES))
+        super().feed_data(data)
+
+
 class Stream:
     def __init__(
         self, sock: socket.socket, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         self._socket, self._reader, self._writer = sock, reader, writer
+        buffers.keep_small(writer.transport)
 
     @property
     def closed(self) -> bool:
