@@ -12,7 +12,9 @@ from e2b_compat.control import uploads
 from e2b_compat.control.call import MAX_BODY_BYTES, Call
 from e2b_compat.control.routes import OPERATOR_ROUTES, TEAM_ROUTES, Handler
 from e2b_compat.credentials import same
+from e2b_compat.http.budget import Budget, Claim
 from e2b_compat.http.errors import ApiError, Unsupported, as_api_error
+from e2b_compat.http.protocol import charge_to
 from e2b_compat.http.requests import read_body
 from e2b_compat.services import Services
 from engine import EngineError
@@ -23,6 +25,7 @@ _ID = re.compile(r"(?<=/)[a-z0-9-]{20,}")
 class ControlPlane:
     def __init__(self, services: Services) -> None:
         self._services = services
+        self._bodies = Budget(each=16 * MAX_BODY_BYTES, in_all=64 * MAX_BODY_BYTES)
         self._routes = [
             (methods.split(), path, compile_path(path)[0], handler)
             for methods, path, handler in (*TEAM_ROUTES, *OPERATOR_ROUTES)
@@ -52,12 +55,14 @@ class ControlPlane:
             return await uploads.receive(services, request)
         team = self._team(request)
         route, handler = self._find(request, team)
-        call = Call(services, request, team, route, await read_body(request, MAX_BODY_BYTES))
-        try:
-            return await handler(call)
-        except Unsupported as refusal:
-            call.note_gap("refused feature", refusal.feature)
-            raise
+        charge_to(request, f"team {team}" if team else "the operator")
+        with Claim(self._bodies, team) as request.scope["claim"]:
+            call = Call(services, request, team, route, await read_body(request, MAX_BODY_BYTES))
+            try:
+                return await handler(call)
+            except Unsupported as refusal:
+                call.note_gap("refused feature", refusal.feature)
+                raise
 
     def _team(self, request: Request) -> str:
         credentials, key = self._services.credentials, request.headers.get("x-api-key", "")

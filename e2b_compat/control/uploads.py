@@ -12,6 +12,7 @@ from e2b_compat.control.call import Call
 from e2b_compat.credentials import same
 from e2b_compat.http.bodies import JsonResponse
 from e2b_compat.http.errors import ApiError
+from e2b_compat.http.protocol import charge_to
 from e2b_compat.http.requests import stream_body
 from e2b_compat.services import Services
 
@@ -39,6 +40,7 @@ async def receive(services: Services, request: Request) -> Response:
         raise ApiError(403, "the upload's signature is wrong")
     if int(expires) < time.time():
         raise ApiError(403, "the upload's address has expired")
+    charge_to(request, f"team {team}")
     chunked = "transfer-encoding" in request.headers
     size = 0 if chunked else int(request.headers.get("content-length", 0))
     await services.engine.builds.store_upload(team, label, size, stream_body(request))

@@ -21,9 +21,20 @@ def envelope(message: object, flag: int = MESSAGE) -> bytes:
     return _HEADER.pack(flag, len(payload)) + payload
 
 
+def envelope_length(start: bytearray) -> int:
+    return _HEADER.size + int(_HEADER.unpack_from(start)[1])
+
+
 class EnvelopeReader:
     def __init__(self) -> None:
         self._buffer = bytearray()
+
+    @property
+    def awaited(self) -> int | None:
+        """The length of a message that has begun: 0 until its header is whole."""
+        if len(self._buffer) < _HEADER.size:
+            return 0 if self._buffer else None
+        return envelope_length(self._buffer) - _HEADER.size
 
     def feed(self, data: bytes) -> Iterator[bytes]:
         """Yield each message that `data` completes."""
@@ -41,10 +52,13 @@ class EnvelopeReader:
             end = _HEADER.size + length
             if len(self._buffer) < end:
                 return
-            message = bytes(self._buffer[_HEADER.size : end])
-            del self._buffer[:end]
-            yield message
+            yield self._pop(end)  # With no name, so that only the caller keeps it.
 
     def finish(self) -> None:
         if self._buffer:
             raise RpcError("invalid_argument", "the request ends in the middle of a message")
+
+    def _pop(self, end: int) -> bytes:
+        message = bytes(memoryview(self._buffer)[_HEADER.size : end])
+        del self._buffer[:end]
+        return message

@@ -11,6 +11,7 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
 
 from e2b_compat.http.errors import ApiError
+from engine import buffers
 
 _MAX_HEAD_BYTES = 16 * 1024
 _FEED_BYTES = 64 * 1024
@@ -72,6 +73,9 @@ class MultipartReader:
         while await self._fill() and isinstance(event := self._events.popleft(), bytes):
             yield event
 
+    def close(self) -> None:
+        del self._parser  # Its callbacks make a cycle, which would keep the connection's buffers.
+
     async def _fill(self) -> bool:
         while not self._events and not self._ended:
             self._unfed = self._unfed or await anext(self._body, b"")
@@ -82,6 +86,7 @@ class MultipartReader:
                 self._parser.write(piece)
             except FormParserError as error:
                 raise ApiError(400, f"malformed multipart body: {error}") from None
+            buffers.note("parts", len(self._events) * buffers.PARSED_ITEM_BYTES)
             await asyncio.sleep(0)
         return bool(self._events)
 

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import contextlib
+import functools
 import math
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
@@ -13,8 +14,16 @@ from starlette.requests import Request
 from starlette.types import Send
 
 import engine
-from e2b_compat.envd_api.envelopes import END, MAX_MESSAGE_BYTES, EnvelopeReader, RpcError, envelope
-from e2b_compat.http import bodies
+from e2b_compat.envd_api.envelopes import (
+    END,
+    MAX_MESSAGE_BYTES,
+    EnvelopeReader,
+    RpcError,
+    envelope,
+    envelope_length,
+)
+from e2b_compat.http import bodies, requests
+from e2b_compat.http.budget import SMALL_BYTES, Claim
 from e2b_compat.http.errors import Abort, ApiError
 from e2b_compat.http.requests import decode_json, read_body, stream_body
 
@@ -36,6 +45,7 @@ _STATUSES = {
     "unavailable": 503,
     "deadline_exceeded": 504,
 }
+_CODES = {408: "deadline_exceeded", 429: "resource_exhausted"}
 _FAILURES = (RpcError, ApiError, engine.EngineError, TimeoutError)
 _T = TypeVar("_T")
 
@@ -78,19 +88,41 @@ class Rpc:
 
     async def message(self, kind: type[_T]) -> _T:
         """Read the request's only message."""
-        body = await read_body(self.request, MAX_MESSAGE_BYTES + 5)
-        if self.request.headers["content-type"].lower().startswith(_STREAM_TYPE):
+        enveloped = self.request.headers["content-type"].lower().startswith(_STREAM_TYPE)
+        length_of = envelope_length if enveloped else None
+        body = await read_body(self.request, MAX_MESSAGE_BYTES + 5, length_of)
+        if enveloped:
             reader = EnvelopeReader()
             body = next(reader.feed(body), b"")
             reader.finish()
         return decode_json(body, kind, strict=False)
 
     async def messages(self, kind: type[_T]) -> AsyncIterator[_T]:
-        reader = EnvelopeReader()
-        async for chunk in stream_body(self.request, idle_s=None):
-            for payload in reader.feed(chunk):
-                yield decode_json(payload, kind, strict=False)
+        """The caller lets go of each message before it asks for the next, which frees its room."""
+        reader, chunks = EnvelopeReader(), stream_body(self.request, idle_s=None)
+        decode = functools.partial(decode_json, kind=kind, strict=False)
+        claim: Claim | None = self.request.scope.get("claim")
+        due = None  # Between messages, a stream may be idle for ever.
+        while True:
+            try:
+                async with asyncio.timeout_at(due):
+                    chunk = await anext(chunks, None)
+            except TimeoutError:
+                raise requests.too_slow() from None
+            if chunk is None:
+                break
+            for message in map(decode, reader.feed(chunk)):
+                yield message
+                del message
+                due = None
+                if claim:
+                    claim.shrink(0)
                 await asyncio.sleep(0)  # One chunk may hold thousands.
+            if (size := reader.awaited) is not None:
+                if claim and not claim.size and size > SMALL_BYTES:
+                    await claim.take(size)
+                    due = None
+                due = due or asyncio.get_running_loop().time() + requests.BODY_TIMEOUT_S
         reader.finish()
 
 
@@ -120,6 +152,7 @@ async def answer_unary(rpc: Rpc, method: UnaryMethod, send: Send) -> None:
                 async with contextlib.aclosing(_encode_listing(reply)) as pieces:
                     async for piece in pieces:
                         body += piece
+                        engine.buffers.note("request", 2 * len(body))
                         if len(body) > _BUFFERED_BYTES:
                             if not begun:
                                 await bodies.begin(
@@ -217,7 +250,9 @@ def _describe(error: Exception) -> dict[str, str]:
         code = error.code if error.code in _STATUSES else "internal"
     elif isinstance(error, TimeoutError):
         code, message = "deadline_exceeded", "the call's deadline passed"
-    elif isinstance(error, ApiError | engine.InvalidRequest):
+    elif isinstance(error, ApiError):
+        code = _CODES.get(error.status, "invalid_argument")
+    elif isinstance(error, engine.InvalidRequest):
         code = "invalid_argument"
     elif isinstance(error, engine.HostFull):
         code = "resource_exhausted"

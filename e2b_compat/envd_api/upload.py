@@ -1,9 +1,10 @@
 """`POST /files`."""
 
 import asyncio
+import contextlib
 import posixpath
 import zlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 from starlette.requests import Request
 
@@ -11,7 +12,7 @@ from e2b_compat.envd_api.entries import ATTRIBUTE_PREFIX, metadata
 from e2b_compat.envd_api.multipart import MultipartReader
 from e2b_compat.http.errors import ApiError
 from e2b_compat.http.requests import stream_body
-from engine import Guest, wire
+from engine import Guest, buffers, wire
 
 MAX_FILES = 10_000
 _MAX_REPLY_BYTES = 16 * 1024 * 1024
@@ -38,7 +39,16 @@ async def upload(guest: Guest, request: Request) -> list[object]:
         return [_view(await write(path, body))]
     if media_type != "multipart/form-data":
         raise ApiError(400, "uploads must be multipart/form-data or application/octet-stream")
-    reader, written, reply_bytes = MultipartReader(content_type, body), dict[str, object](), 0
+    with contextlib.closing(MultipartReader(content_type, body)) as reader:
+        return await _write_parts(reader, path, write)
+
+
+async def _write_parts(
+    reader: MultipartReader,
+    path: str | None,
+    write: Callable[[str, AsyncIterator[bytes]], Awaitable[wire.Entry]],
+) -> list[object]:
+    written, reply_bytes = dict[str, object](), 0
     while part := await reader.next_part():
         if part.name != "file":
             continue
@@ -52,6 +62,7 @@ async def upload(guest: Guest, request: Request) -> list[object]:
         entry = await write(target, reader.content())
         written[posixpath.normpath(target)] = _view(entry)
         reply_bytes += len(repr(entry)) + len(target)
+        buffers.note("request", 4 * reply_bytes)
     return list(written.values())
 
 
@@ -70,6 +81,7 @@ async def gunzip(compressed: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
             data = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
             full = len(piece) == _INFLATED_BYTES
             if piece:
+                buffers.note("inflated", 4 * len(piece))
                 yield piece
             await asyncio.sleep(0)
     if not inflater.eof:

@@ -2,6 +2,8 @@
 
 import asyncio
 
+from engine import buffers
+
 _MAX_HELD_BYTES = 16 * 1024
 
 
@@ -16,6 +18,7 @@ class BatchedWrites:
         if len(self._held) + len(data) > _MAX_HELD_BYTES:
             self.flush()
             self._transport.write(data)
+            buffers.note("sent", 3 * len(data))  # It is copied on its way through TLS.
         elif data:
             if not self._held:
                 asyncio.get_running_loop().call_soon(self.flush)

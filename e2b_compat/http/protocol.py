@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
+import os
 import resource
 import socket
 import ssl
@@ -11,26 +13,40 @@ from typing import Any, cast
 
 import msgspec
 import uvicorn
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.server import ServerState
 
+from e2b_compat.http.accepting import accept
 from e2b_compat.http.batching import BatchedWrites
 from e2b_compat.http.errors import Abort, ApiError
+from engine import buffers
 
 MAX_HEAD_BYTES = 64 * 1024
 HEAD_TIMEOUT_S = 20
 _IDLE_TIMEOUT_S = 620  # The SDK pools a connection for 300 s, and does not retry on a closed one.
 _STOP_GRACE_S = 2
+_CONNECTION_BYTES = 128 * 1024
+_SMALL_BYTES = 8 * 1024
+BUFFER_LIMIT_BYTES = max(
+    512 * 2**20, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 16
+)
 _log = logging.getLogger(__name__)
 
 
 class HttpConnection(H11Protocol):
     """Cancels a handler whose client goes. The handler finds it in `scope["connection"]`."""
 
-    def __init__(self, config: uvicorn.Config, state: ServerState, app: ASGIApp) -> None:
+    def __init__(
+        self,
+        config: uvicorn.Config,
+        state: ServerState,
+        app: ASGIApp,
+        ledger: buffers.Ledger | None = None,
+    ) -> None:
         super().__init__(config, state, {})
+        self._ledger = ledger or buffers.Ledger(BUFFER_LIMIT_BYTES)
         self._app, self.app = app, self._handle
         self._handler: asyncio.Task[Any] | None = None
         self._head_timer: asyncio.TimerHandle | None = None
@@ -42,6 +58,8 @@ class HttpConnection(H11Protocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._writes = BatchedWrites(transport)
+        self.account = buffers.Account(self._ledger, _CONNECTION_BYTES, self._drop_for_room)
+        buffers.keep_small(transport)
         self._expect_head()
         if len(self.connections) > resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 8:
             others = (each for each in self.connections if isinstance(each, HttpConnection))
@@ -51,8 +69,23 @@ class HttpConnection(H11Protocol):
         if not self.busy:
             self._expect_head()
         super().data_received(data)
+        if self.flow.read_paused:
+            self.account.note("received", buffers.BACKLOG_BYTES)
+        elif len(data) > _SMALL_BYTES:
+            self.account.note("received", min(4 * len(data), buffers.BACKLOG_BYTES))
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self.account.note("sent", buffers.BACKLOG_BYTES)
+
+    def on_response_complete(self) -> None:
+        self.cycle.body = bytearray()  # What a refused request left unread.
+        self.account.forget("frame", "request")
+        self.account.assign(None)
+        super().on_response_complete()
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self._let_go()
         self._cancel_head_timer()
         self._unset_keepalive_if_required()
         if self._handler and self.busy:
@@ -62,6 +95,20 @@ class HttpConnection(H11Protocol):
     def drop(self) -> None:
         self.connections.discard(self)
         self.transport.abort()
+
+    def _drop_for_room(self) -> None:
+        if holder := self.account.holder:
+            _warn_once(holder, minute=int(self.loop.time()) // 60)
+        if self._handler and self.busy and self.cycle.disconnected:
+            self._handler.cancel()  # After an upgrade, `connection_lost` would not.
+        self.drop()
+
+    def _let_go(self) -> None:
+        """Break the cycles, or the buffers would stay until the next full collection."""
+        self.account.close()
+        self.app = self._app
+        if self.cycle:
+            cast(Scope, self.cycle.scope).pop("connection", None)
 
     def send_400_response(self, msg: str) -> None:
         self._writes.flush()
@@ -86,6 +133,8 @@ class HttpConnection(H11Protocol):
         self.flow.resume_reading()
         self.transport.set_protocol(protocol)
         protocol.connection_made(self.transport)
+        if self._handler:
+            self._handler.add_done_callback(lambda _: self._let_go())
         return reader, asyncio.StreamWriter(self.transport, protocol, reader, self.loop)
 
     def _should_upgrade(self) -> bool:
@@ -93,10 +142,14 @@ class HttpConnection(H11Protocol):
 
     async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._cancel_head_timer()
-        cycle, self._handler, scope["connection"] = self.cycle, asyncio.current_task(), self
+        cycle, self._handler = self.cycle, asyncio.current_task()
         if cycle.disconnected:
             return
+        scope["connection"] = self
         cycle.transport = cast(asyncio.Transport, self._writes)
+        self.account.make_current()
+        items = len(scope["headers"]) + scope["query_string"].count(b"&")
+        self.account.note("head", items * buffers.PARSED_ITEM_BYTES)
         try:
             await self._app(scope, receive, send)
             self._writes.flush()
@@ -124,6 +177,17 @@ class HttpConnection(H11Protocol):
         self._head_timer = None
 
 
+@functools.lru_cache
+def _warn_once(holder: object, minute: int) -> None:
+    _log.warning("Cutting connections of %s: buffers are full, and it holds the most", holder)
+
+
+def charge_to(request: Request, holder: str | None) -> None:
+    """Say whose buffers the connection's are, until its response is complete."""
+    if connection := request.scope.get("connection"):
+        connection.account.assign(holder)
+
+
 @contextlib.asynccontextmanager
 async def serving(
     app: ASGIApp, sockets: list[socket.socket], tls: ssl.SSLContext
@@ -139,22 +203,22 @@ async def serving(
         timeout_keep_alive=_IDLE_TIMEOUT_S,
         h11_max_incomplete_event_size=MAX_HEAD_BYTES,
     )
-    state = ServerState()
-    servers = [
-        await asyncio.get_running_loop().create_server(
-            lambda: HttpConnection(config, state, app),
-            sock=sock.dup(),
-            ssl=tls,
-            ssl_handshake_timeout=HEAD_TIMEOUT_S,
-            backlog=2048,
-        )
+    state, ledger = ServerState(), buffers.Ledger(BUFFER_LIMIT_BYTES)
+    new_connection = functools.partial(HttpConnection, config, state, app, ledger)
+    for sock in sockets:
+        sock.setblocking(False)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
+        sock.listen(2048)
+    acceptors = [
+        asyncio.create_task(accept(sock, tls, HEAD_TIMEOUT_S, ledger, new_connection))
         for sock in sockets
     ]
     try:
         yield
     finally:
-        for server in servers:
-            server.close()
+        for acceptor in acceptors:
+            acceptor.cancel()
+        await asyncio.wait(acceptors)
         for sock in sockets:
             sock.close()
         if state.tasks:

@@ -1,33 +1,64 @@
 """Reading requests, within limits of size and time."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import TypeVar
 
 import msgspec
 from starlette.requests import Request
 
+from e2b_compat.http.budget import SMALL_BYTES, Claim
 from e2b_compat.http.errors import ApiError
+from engine import buffers
 
-_BODY_TIMEOUT_S = 60
+BODY_TIMEOUT_S = 60
+_MAX_COMMAS = 2**19
+_DECODED_ITEM_BYTES = 128
+_FEW_BYTES = 1024
 _STREAM_IDLE_S = 600
 _T = TypeVar("_T")
 
 
-async def read_body(request: Request, limit: int) -> bytes:
-    too_large = ApiError(413, f"the request's body is over the limit of {limit} bytes")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
+async def read_body(
+    request: Request, limit: int, length_of: Callable[[bytearray], int] | None = None
+) -> bytes:
+    """A large body keeps its room in the request's claim, for the sake of its decoded copy.
+
+    A chunked one needs room for `limit`, unless `length_of` can tell its length from its start.
+    """
+    chunked = "transfer-encoding" in request.headers
+    most = limit if chunked else int(request.headers.get("content-length", 0))
+    if most > limit:
+        raise _too_large(limit)
+    claim: Claim | None = request.scope.get("claim")
+    if claim and not chunked and most > SMALL_BYTES:
+        await claim.take(most)
     body = bytearray()
     try:
-        async with asyncio.timeout(_BODY_TIMEOUT_S):
+        async with asyncio.timeout(BODY_TIMEOUT_S) as deadline:
             async for chunk in request.stream():
                 body += chunk
+                if length_of and len(body) > SMALL_BYTES:
+                    most = limit = min(limit, length_of(body))
                 if len(body) > limit:
-                    raise too_large
+                    raise _too_large(limit)
+                if claim and not claim.size and len(body) > SMALL_BYTES:
+                    deadline.reschedule(None)
+                    await claim.take(most)
+                    deadline.reschedule(asyncio.get_running_loop().time() + BODY_TIMEOUT_S)
     except TimeoutError:
-        raise ApiError(408, f"the request's body took over {_BODY_TIMEOUT_S} s to arrive") from None
+        raise too_slow() from None
+    if claim:
+        claim.shrink(len(body))
     return bytes(body)
+
+
+def too_slow() -> ApiError:
+    return ApiError(408, f"the request's body took over {BODY_TIMEOUT_S} s to arrive")
+
+
+def _too_large(limit: int) -> ApiError:
+    return ApiError(413, f"the request's body is over the limit of {limit} bytes")
 
 
 async def stream_body(
@@ -47,6 +78,12 @@ async def stream_body(
 
 
 def decode_json(data: bytes, kind: type[_T], *, strict: bool = True) -> _T:
+    # Short values take far more room as objects, and one wide character widens a whole string.
+    if (commas := data.count(b",")) > _MAX_COMMAS:
+        raise ApiError(400, f"invalid request: it has over {_MAX_COMMAS} commas")
+    if len(data) > _FEW_BYTES:
+        widened = 0 if data.isascii() and b"\\" not in data else 3 * len(data)
+        buffers.note("request", commas * _DECODED_ITEM_BYTES + widened)
     try:
         return msgspec.json.decode(data or b"{}", type=kind, strict=strict)
     except (msgspec.MsgspecError, ValueError, RecursionError) as error:

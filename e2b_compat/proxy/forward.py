@@ -19,7 +19,16 @@ from e2b_compat.proxy import headers
 from e2b_compat.proxy.tunnel import Streams, tunnel
 from e2b_compat.reach import reach, require_reachable
 from e2b_compat.services import Services
-from engine import Guest, GuestUnavailable, Headers, Ingress, PortClosed, Sandbox, end_to_end
+from engine import (
+    Guest,
+    GuestUnavailable,
+    Headers,
+    Ingress,
+    PortClosed,
+    Sandbox,
+    buffers,
+    end_to_end,
+)
 
 _DIAL_PAUSES_S = (0.1, 0.2, 0.3, 0.4)  # For a server that is just starting.
 _INTERPRETER_PORT = 49999
@@ -74,6 +83,8 @@ async def _dial(
         )
         if port in ingress.tls_ports:
             await streams[1].start_tls(_UNVERIFIED, ssl_handshake_timeout=_TLS_HANDSHAKE_S)
+            buffers.keep_small(streams[1].transport)
+            buffers.note("frame", buffers.BACKLOG_BYTES // 2)
         return streams
 
     for pause_s in _DIAL_PAUSES_S:
@@ -131,7 +142,9 @@ class _Exchange:
             raise Abort from error
 
     async def _upgrade(self, head: h11.InformationalResponse) -> None:
-        connection: HttpConnection = self._request.scope["connection"]
+        connection: HttpConnection | None = self._request.scope.get("connection")
+        if connection is None:
+            raise ClientDisconnect
         client = connection.take_over()
         lines = b"".join(b"%s: %s\r\n" % header for header in head.headers)
         client[1].write(
@@ -154,4 +167,6 @@ class _Exchange:
             if not data and self._guest.ended:  # Not the end of a body that runs until close.
                 raise ConnectionAbortedError("the sandbox stopped")
             self._http.receive_data(data)
+        if isinstance(event, h11.Response | h11.InformationalResponse):
+            buffers.note("request", len(event.headers) * buffers.PARSED_ITEM_BYTES)
         return event

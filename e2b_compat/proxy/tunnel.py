@@ -3,14 +3,16 @@
 import asyncio
 import contextlib
 
+from engine import buffers
+
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 _READ_BYTES = 64 * 1024
 _LAST_WORDS_S = 2
 
 
 async def tunnel(client: Streams, guest: Streams) -> None:
-    upward = asyncio.create_task(_copy(client[0], guest[1]))
-    downward = asyncio.create_task(_copy(guest[0], client[1]))
+    upward = asyncio.create_task(_copy(client[0], guest[1], "received"))
+    downward = asyncio.create_task(_copy(guest[0], client[1], "sent"))
     try:
         await asyncio.wait([upward, downward], return_when=asyncio.FIRST_COMPLETED)
         if not downward.done():
@@ -24,8 +26,9 @@ async def tunnel(client: Streams, guest: Streams) -> None:
         client[1].close()
 
 
-async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, direction: str) -> None:
     with contextlib.suppress(OSError):
         while (data := await reader.read(_READ_BYTES)) and not writer.is_closing():
             writer.write(data)
+            buffers.note_passing(direction, len(data), writer)
             await writer.drain()

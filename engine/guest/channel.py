@@ -4,12 +4,14 @@ import asyncio
 from collections.abc import Callable
 from typing import TypeVar
 
+from engine import buffers
 from engine.errors import EngineError, GuestRefusal, GuestUnavailable, InvalidRequest
 from envd import framing, wire
 
 Reply = TypeVar("Reply", bound=wire.Message | bytes)
 _FRAMES_PER_TURN = 16
 _MAX_FAILURE_CHARS = 8192
+_OUTPUT_FRAME_BYTES = 65 * 1024  # Larger messages are lists, which grow as they are decoded.
 
 
 class Channel:
@@ -56,6 +58,8 @@ class Channel:
         await self._take_turns()
         try:
             kind, length = framing.decode_header(await self.reader.readexactly(framing.HEADER.size))
+            listing = kind == framing.MESSAGE and length > _OUTPUT_FRAME_BYTES
+            buffers.note("frame", length * (16 if listing else 2))
             return framing.decode_payload(kind, await self.reader.readexactly(length))
         except framing.FrameError as error:
             raise GuestUnavailable(f"the sandbox's daemon broke the protocol: {error}") from None

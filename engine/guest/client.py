@@ -78,7 +78,10 @@ class Guest:
                     return await channel.receive(expected)
                 except GuestRefusal as error:
                     refusal = error  # Raised outside, since the channel is still good.
-        raise refusal
+        try:
+            raise refusal
+        finally:
+            del refusal  # A cycle through its traceback would keep the caller's message alive.
 
     async def sequence(
         self, request: wire.Message, *expected: type[Reply], idle_s: float | None = CALL_TIMEOUT_S

@@ -41,6 +41,15 @@ def test_a_cut_message_is_never_taken_for_a_whole(message, data):
     assert not payloads and "middle of a message" in error
 
 
+@given(st.lists(json_values, min_size=1, max_size=3), st.data())
+def test_the_length_of_a_begun_message_is_known_once_its_header_is(messages, data):
+    *whole, last = map(envelope, messages)
+    reader, cut = EnvelopeReader(), data.draw(st.integers(0, len(last) - 1))
+    for piece in data.draw(split(b"".join(whole) + last[:cut])):
+        list(reader.feed(piece))
+    assert reader.awaited == (None if cut == 0 else 0 if cut < 5 else len(last) - 5)
+
+
 def test_an_oversized_message_is_refused_by_its_header():
     assert "over the limit" in read([b"\0" + (MAX_MESSAGE_BYTES + 1).to_bytes(4, "big")])[1]
 

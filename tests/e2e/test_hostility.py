@@ -5,6 +5,7 @@ import gzip
 import resource
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -92,6 +93,37 @@ def test_d10_stalled_readers_cost_no_memory_and_stall_no_one(server, sandbox):
             if received > 30 * 2**20:
                 break
         assert received > 30 * 2**20
+
+
+def test_half_sent_messages_cost_no_more_than_their_sandboxs_budget(server, sandbox):
+    head = (
+        f"POST /process.Process/SendInput HTTP/1.1\r\nHost: 49983-{sandbox.sandbox_id}.x\r\n"
+        f"X-Access-Token: {server.token(sandbox)}\r\nContent-Type: application/json\r\n"
+        f"Content-Length: {2**24}\r\n\r\n"
+    )
+    nearly_whole = head.encode() + bytes(2**24 - 1)
+
+    def send(sock):
+        sock.settimeout(3)  # Most are never read.
+        with contextlib.suppress(TimeoutError):
+            sock.sendall(nearly_whole)
+
+    with flat_memory(server, 150), contextlib.ExitStack() as stack:
+        sockets = [stack.enter_context(server.tls_socket()) for _ in range(30)]
+        list(stack.enter_context(ThreadPoolExecutor(30)).map(send, sockets))
+        assert sh(sandbox, "echo fine") == "fine"
+
+
+def test_parallel_inputs_beyond_the_budget_wait_and_all_arrive(sandbox):
+    def feed(handle):
+        sandbox.commands.send_stdin(handle.pid, bytes(size), request_timeout=300)
+        sandbox.commands.close_stdin(handle.pid)
+        return int(handle.wait().stdout)
+
+    size, run = 11 * 2**20, sandbox.commands.run
+    handles = [run("wc -c", stdin=True, background=True, timeout=0) for _ in range(5)]
+    with ThreadPoolExecutor(5) as pool:
+        assert list(pool.map(feed, handles)) == [size] * 5
 
 
 def test_b1_an_impostor_daemon_harms_only_its_own_sandbox(server, sandbox):

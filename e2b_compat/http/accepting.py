@@ -1,0 +1,46 @@
+"""Accepts connections. The event loop's own server would hide those still in their handshake."""
+
+import asyncio
+import contextlib
+import socket
+import ssl
+from collections.abc import Callable
+
+from engine import buffers
+
+_HANDSHAKE_BYTES = 128 * 1024
+
+
+async def accept(
+    listener: socket.socket,
+    tls: ssl.SSLContext,
+    timeout_s: float,
+    ledger: buffers.Ledger,
+    new_connection: Callable[[], asyncio.Protocol],
+) -> None:
+    """Runs until it is cancelled."""
+    loop, handshakes = asyncio.get_running_loop(), set[asyncio.Task[None]]()
+
+    async def shake_hands(sock: socket.socket) -> None:
+        task = asyncio.current_task()
+        assert task
+        account = buffers.Account(ledger, _HANDSHAKE_BYTES, task.cancel)
+        with contextlib.closing(account), contextlib.suppress(OSError):
+            ledger.make_room()
+            await loop.connect_accepted_socket(
+                new_connection, sock, ssl=tls, ssl_handshake_timeout=timeout_s
+            )
+
+    try:
+        while True:
+            try:
+                sock, _ = await loop.sock_accept(listener)
+            except OSError:  # Out of descriptors.
+                await asyncio.sleep(0.1)
+                continue
+            handshake = asyncio.create_task(shake_hands(sock))
+            handshakes.add(handshake)
+            handshake.add_done_callback(handshakes.discard)
+    finally:
+        for handshake in handshakes:
+            handshake.cancel()

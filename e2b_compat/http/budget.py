@@ -1,0 +1,79 @@
+"""Room for the large messages that must be held whole. A request waits for it before it reads."""
+
+import asyncio
+import collections
+
+from e2b_compat.http.errors import ApiError
+
+SMALL_BYTES = 64 * 1024  # Such a message never waits, and counts with its connection's buffers.
+WAIT_S = 60
+MAX_WAITING = 128
+_ASSURED_BYTES = 2 * 1024 * 1024  # What each holder still gets when others have taken the rest.
+
+
+class Budget:
+    """A message takes all its room at once, so two can never wait for each other's."""
+
+    def __init__(self, each: int, in_all: int) -> None:
+        self._each, self._in_all = each, in_all
+        self._held = collections.Counter[str]()
+        self.total = 0
+        self._waiting: dict[Claim, tuple[int, asyncio.Event]] = {}
+
+    async def grant(self, claim: "Claim", size: int) -> None:
+        if self._fits(claim.holder, size):
+            self._resize(claim, size)
+            return
+        if sum(each.holder == claim.holder for each in self._waiting) >= MAX_WAITING:
+            raise _no_room()
+        _, granted = self._waiting[claim] = size, asyncio.Event()
+        try:
+            async with asyncio.timeout(WAIT_S):
+                await granted.wait()
+        except TimeoutError:
+            raise _no_room() from None
+        finally:
+            self._waiting.pop(claim, None)
+
+    def shrink(self, claim: "Claim", size: int) -> None:
+        self._resize(claim, size)
+        for waiter, (wanted, granted) in list(self._waiting.items()):
+            if self._fits(waiter.holder, wanted):
+                del self._waiting[waiter]
+                self._resize(waiter, wanted)
+                granted.set()
+
+    def _fits(self, holder: str, size: int) -> bool:
+        held = self._held[holder] + size
+        return held <= _ASSURED_BYTES or (held <= self._each and self.total + size <= self._in_all)
+
+    def _resize(self, claim: "Claim", size: int) -> None:
+        self._held[claim.holder] += size - claim.size
+        self.total += size - claim.size
+        claim.size = size
+        if not self._held[claim.holder]:
+            del self._held[claim.holder]
+
+
+class Claim:
+    """The room of one request, for one message at a time. Handlers find it in `scope["claim"]`."""
+
+    def __init__(self, budget: Budget, holder: str) -> None:
+        self._budget, self.holder, self.size = budget, holder, 0
+
+    def __enter__(self) -> "Claim":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shrink(0)
+
+    async def take(self, size: int) -> None:
+        await self._budget.grant(self, size)
+
+    def shrink(self, size: int) -> None:
+        if size < self.size:
+            self._budget.shrink(self, size)
+
+
+def _no_room() -> ApiError:
+    return ApiError(429, "the server holds too many large requests; try again when some have ended")
