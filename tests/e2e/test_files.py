@@ -98,6 +98,20 @@ def test_gzip_metadata_and_a_full_disk(sandbox):
         sandbox.files.write("/mnt/big", bytes(2**23))
 
 
+def test_an_upload_that_breaks_off_leaves_a_partial_file_in_place_of_the_old(server, sandbox):
+    sandbox.files.write("f", "the old content")
+
+    def breaking():
+        yield b"x" * 2**16
+        eventually(lambda: sandbox.files.get_info("f").size > 100)
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        kind = {"Content-Type": "application/octet-stream"}
+        server.envd(sandbox, "POST", "/files?path=f", kind, content=breaking())
+    assert set(sandbox.files.read("f")) == {"x"}
+
+
 def test_ranges_and_conditions(server, sandbox):
     content = random.Random(1).randbytes(600_000)
     sandbox.files.write("f.png", content)
