@@ -27,15 +27,16 @@ from engine.errors import (
 )
 from engine.failpoints import failpoint
 from engine.guest import rituals
-from engine.host import hardware
 from engine.host.cgroups import Cgroup
 from engine.host.enclosure import remove_remains
 from engine.images.cache import content_key
-from engine.machine import DAMAGE, DISK_FULL, Description, Machine, is_out_of_space, needed_mib
+from engine.machine import DAMAGE, DISK_FULL, Description, Machine, is_out_of_space
+from engine.memory import for_guests_mib, needed_mib
 from engine.records import Shape, new_id
 from engine.store.checkpoints import CheckpointStore
 from engine.store.manifest import DISK, Checkpoint, Platform
 from engine.store.seals import SealedFile
+from engine.vmm.selection import DRIVERS
 from envd import wire
 
 _SUSPECT_TIMEOUT_S = 10
@@ -43,7 +44,6 @@ _DESCRIPTORS_PER_VM = 32  # Four of its own; the rest is its share of connection
 _START_TRIES = 3
 # Some 6.8 kernels now and then fail a vCPU's first run like this, and the next try works.
 _SPURIOUS_FAILURE = "Failure during vcpu run: Out of memory"
-_HOST_MIB, _HOST_SHARE = 512, 1 / 32  # Memory that is kept for the host and the server.
 FIRST_UID, _UID_COUNT = 0x70000000, 1 << 24  # Above what systemd and subuid ranges use.
 _log = logging.getLogger(__name__)
 
@@ -60,9 +60,10 @@ class Fleet:
     ) -> None:
         self._config, self._gateway = config, gateway
         self._store, self._root, self._platform, self._parts = store, root, platform, parts
+        self._driver = DRIVERS[platform.vmm]
         root.mkdir(mode=0o700, exist_ok=True)
         self._cgroup = Cgroup.make_parent(host_name(config.data_dir))
-        self._memory_mib = int(guests_memory_mib() * config.memory_overcommit)
+        self._memory_mib = int(for_guests_mib() * config.memory_overcommit)
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._max_machines = min(config.max_sandboxes, descriptors // _DESCRIPTORS_PER_VM)
         self._machines: dict[str, Machine] = {}
@@ -231,7 +232,7 @@ class Fleet:
                 raise
 
     def require_possible(self, shape: Shape) -> None:
-        if (mib := needed_mib(shape, self._platform.vmm)) > self._memory_mib:
+        if (mib := needed_mib(shape, self._driver)) > self._memory_mib:
             raise InvalidRequest(
                 f"{shape.memory_mib} MiB of memory, or {mib} with its VMM's, is over this host's "
                 f"{self._memory_mib} MiB"
@@ -338,7 +339,7 @@ class Fleet:
 
     def _admit(self, shape: Shape, replacing: Machine | None, spare: bool) -> None:
         def fits(others: list[Machine]) -> bool:
-            used_mib = _memory_mib(others) + needed_mib(shape, self._platform.vmm)
+            used_mib = _memory_mib(others) + needed_mib(shape, self._driver)
             return len(others) < self._max_machines and used_mib <= self._memory_mib
 
         self.require_possible(shape)
@@ -401,11 +402,6 @@ def host_name(data_dir: Path) -> str:
 
 def gateway_uid(data_dir: Path) -> int:
     return FIRST_UID + _UID_COUNT + int(content_key(str(data_dir)), 16) % _UID_COUNT
-
-
-def guests_memory_mib() -> int:
-    total = hardware.memory_mib()
-    return total - _HOST_MIB - int(total * _HOST_SHARE)
 
 
 def _memory_mib(machines: list[Machine]) -> int:

@@ -18,6 +18,7 @@ from engine.failpoints import failpoint
 from engine.guest.client import Guest
 from engine.host.cgroups import Cgroup
 from engine.host.enclosure import Enclosure
+from engine.memory import allowed_mib, needed_mib
 from engine.records import Shape
 from engine.store import files
 from engine.store.extents import read_extents, unshared_bytes
@@ -29,7 +30,6 @@ from engine.writes import Writes
 DISK_FULL = "the server's disk is full"
 DAMAGE = "the server's disk lost some of what this sandbox wrote, so its files may be damaged"
 _DESCRIPTION = "machine.json"
-_MIB_PER_MIB_OF_TABLES = 256  # The host's and KVM's, for pages of 4 KiB.
 
 
 class Description(msgspec.Struct, frozen=True):
@@ -61,7 +61,7 @@ class Machine:
         # Holds the memory as of the last save. Trusted only while `_base_is_current`.
         self._base = directory / "base-memory"
         self._base_is_current = False
-        self.needed_mib = needed_mib(description.shape, description.platform.vmm)
+        self.needed_mib = needed_mib(description.shape, self._driver)
         self.parked = False
         self.writes = Writes()
         self.stall: str | None = None  # Why it is to stay frozen until there is room.
@@ -110,7 +110,7 @@ class Machine:
     def enclose(self) -> None:
         """Blocks."""
         shape = self.description.shape
-        memory_mib = _with_tables(shape) + self._driver.overhead_mib
+        memory_mib = allowed_mib(shape, self._driver)
         # One CPU more for the VMM's own threads.
         self.enclosure.build(shape.vcpus + 1, memory_mib, self._throughput.network_mib_per_s)
 
@@ -300,15 +300,6 @@ class Machine:
     def _copy_disk(self, draft: Path) -> None:
         with self._open_disk() as disk:
             files.clone(disk.fileno(), draft / DISK)
-
-
-def needed_mib(shape: Shape, vmm: str) -> int:
-    """The host's memory that such a VM can use, apart from cache that the host can take back."""
-    return _with_tables(shape) + DRIVERS[vmm].own_mib
-
-
-def _with_tables(shape: Shape) -> int:
-    return shape.memory_mib + shape.memory_mib // _MIB_PER_MIB_OF_TABLES
 
 
 def is_out_of_space(error: BaseException) -> bool:

@@ -108,6 +108,9 @@ def _server(settings: Settings) -> Iterator[ClientFile]:
 
 
 def start_server(settings: Settings) -> subprocess.Popen[bytes]:
+    from e2b_compat.server import engine_config
+
+    engine_config(settings)  # Here a mistake is blamed on the file, not on the flag made from it.
     values = msgspec.structs.asdict(settings)
     flags = [
         f"{flag(name)}={','.join(value) if isinstance(value, list) else value}"

@@ -37,7 +37,7 @@ def _list(settings: Settings, arguments: Namespace) -> None:
             "id": each["sandboxID"],
             "team": each["team"],
             "template": each.get("alias", each["templateID"]),
-            "state": each["state"],
+            "state": next((name for name in ("damaged", "stalled") if name in each), each["state"]),
             "cpus": each["cpuCount"],
             "mib": each["memoryMB"],
             "started": minute(each["startedAt"]),

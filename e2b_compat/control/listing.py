@@ -1,14 +1,14 @@
 """Routes that list sandboxes."""
 
 import datetime
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from urllib.parse import unquote
 
 from starlette.responses import Response
 
 from e2b_compat.control.call import Call
 from e2b_compat.control.paging import Place, cursor, take
-from e2b_compat.control.views import listed_view
+from e2b_compat.control.views import listed_view, trouble_view
 from e2b_compat.http.bodies import JsonResponse
 from e2b_compat.http.errors import ApiError
 from e2b_compat.http.requests import choice_parameter, list_parameter
@@ -38,12 +38,12 @@ async def list_sandboxes(call: Call) -> Response:
         template = call.services.engine.catalog.find(call.team, reference)
         records = (record for record in records if template and record.template_id == template.id)
     chosen, headers = take(call.request, records, _place)
-    return JsonResponse(list(map(listed_view, chosen)), headers=headers)
+    return JsonResponse(_views(call, chosen), headers=headers)
 
 
 async def list_running(call: Call) -> Response:
     owned = call.services.engine.sandboxes.owned_by(call.team)
-    return JsonResponse(list(map(listed_view, _matching(call, owned, {"running"}))))
+    return JsonResponse(_views(call, _matching(call, owned, {"running"})))
 
 
 def parse_metadata_filter(text: str) -> dict[str, str]:
@@ -62,6 +62,10 @@ def _matching(call: Call, owned: Iterator[Sandbox], states: set[str]) -> Iterato
         if ("paused" if each.paused else "running") in states
         and wanted <= each.record.options.metadata.items()
     )
+
+
+def _views(call: Call, records: Iterable[SandboxRecord]) -> list[dict[str, object]]:
+    return [listed_view(each) | trouble_view(call.services, each) for each in records]
 
 
 def _place(record: SandboxRecord) -> Place:

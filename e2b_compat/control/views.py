@@ -3,7 +3,7 @@
 from e2b_compat.control.network import network_view
 from e2b_compat.http.bodies import timestamp
 from e2b_compat.services import Services
-from engine import OnTimeout, Sandbox, SandboxRecord, State, Tagged
+from engine import OnTimeout, SandboxRecord, State, Tagged
 
 ENVD_VERSION = "0.6.13"  # Opens every version gate in the SDK.
 _CLIENT_ID = "e2bcompat"
@@ -51,14 +51,13 @@ def detail_view(services: Services, record: SandboxRecord) -> dict[str, object]:
         view["envdUnresponsiveAtPause"] = record.unresponsive_at_pause
     else:
         view["domain"] = services.domain
-    if sandbox := services.engine.sandboxes.find(record.id):
-        view |= trouble_view(sandbox)
-    return view
+    return view | trouble_view(services, record)
 
 
-def trouble_view(sandbox: Sandbox) -> dict[str, object]:
+def trouble_view(services: Services, record: SandboxRecord) -> dict[str, object]:
     """Fields of our own, which are absent while all is well."""
-    fields = {"stalled": sandbox.stall, "damaged": sandbox.damaged}
+    sandbox = services.engine.sandboxes.find(record.id)
+    fields = {"stalled": sandbox.stall, "damaged": sandbox.damaged} if sandbox else {}
     return {name: value for name, value in fields.items() if value}
 
 

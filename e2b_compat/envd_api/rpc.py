@@ -40,6 +40,7 @@ _STATUSES = {
     "already_exists": 409,
     "aborted": 409,
     "resource_exhausted": 429,
+    "data_loss": 500,
     "internal": 500,
     "unimplemented": 501,
     "unavailable": 503,
@@ -254,8 +255,10 @@ def _describe(error: Exception) -> dict[str, str]:
         code = _CODES.get(error.status, "invalid_argument")
     elif isinstance(error, engine.InvalidRequest):
         code = "invalid_argument"
-    elif isinstance(error, engine.HostFull):
+    elif isinstance(error, engine.HostFull | engine.StoreFull):
         code = "resource_exhausted"
+    elif isinstance(error, engine.SandboxDamaged):
+        code = "data_loss"
     elif isinstance(error, engine.GuestPaused):
         # These words stop the SDK from probing /health, which could resume the sandbox.
         code, message = "unavailable", "The sandbox was not found running: it was paused"

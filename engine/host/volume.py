@@ -31,7 +31,11 @@ class Volume:
             return
         if any(self.root.iterdir()):
             if _forbids_jails(self.root):
-                _log.warning("%s is mounted nodev or noexec, which stops Firecracker", self.root)
+                _log.warning(
+                    "%s is mounted nodev or noexec, which stops Firecracker; "
+                    "remount it, or start with an empty data directory",
+                    self.root,
+                )
             return
         if self._size_mib is None and _is_fit(self.root):
             return

@@ -72,6 +72,10 @@ def test_a_teams_limit_stalls_its_writer_which_then_loses_nothing(server, sandbo
         assert "its limit is 48 MiB" in await_stall(server.get, sandbox)
         assert 48 <= used_mib() < 160
         assert f"{sandbox.sandbox_id}: Sandbox is stalled" in server.log.read_text()
+        assert [each.get("stalled") is not None for each in server.get("/v2/sandboxes")] == [
+            False,
+            True,
+        ]
         assert_whole(light, write_notes(light))
 
         # A pause does not let it start afresh.
