@@ -29,7 +29,7 @@ class Router:
         self._control = ControlPlane(services)
         # Each takes two descriptors, and the control plane must always have some.
         self._free_slots = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
-        self._requests = collections.Counter[str]()
+        self._requests = collections.defaultdict[str, int](int)
         self._messages = Budget(each=4 * MAX_MESSAGE_BYTES, in_all=16 * MAX_MESSAGE_BYTES)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

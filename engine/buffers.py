@@ -41,7 +41,7 @@ class Ledger:
     def __init__(self, limit: int) -> None:
         self.limit, self.total = limit, 0
         self._accounts = collections.defaultdict[Hashable, dict["Account", None]](dict)
-        self._sizes = collections.Counter[Hashable]()
+        self._sizes = collections.defaultdict[Hashable, int](int)
 
     def add(self, account: "Account") -> None:
         self._accounts[account.holder][account] = None
@@ -58,7 +58,7 @@ class Ledger:
     def make_room(self) -> None:
         while self.total > self.limit:
             # New connections have no holder yet, and always keep some room.
-            if self._sizes[None] > self.limit // 8:
+            if self._sizes.get(None, 0) > self.limit // 8:
                 next(iter(self._accounts[None])).cut_off()  # The oldest.
             else:
                 holder = max(filter(None, self._sizes), key=self._sizes.__getitem__)

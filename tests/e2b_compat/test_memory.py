@@ -93,8 +93,9 @@ class Front:
         self.at_rest = self._peak_mib()
 
     async def stop(self):
-        print(f"the server grew by {self.growth_mib():.0f} MiB")
+        grown = self.growth_mib()
         self.process.kill()
+        print(f"the server grew by {grown:.0f} MiB")
         await self.process.wait()
         self.guest.close()
         for writer in self.writers:
