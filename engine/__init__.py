@@ -1,6 +1,6 @@
 """MicroVM sandboxes, whatever API is put in front of them. This module is the public API."""
 
-from engine import buffers
+from engine import buffering as buffers
 from engine.assembly import Engine, open_engine
 from engine.bare import BareHost, BareVm, add_paused_records
 from engine.builds import plans

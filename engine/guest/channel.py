@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import TypeVar
 
-from engine import buffers
+from engine import buffering
 from engine.errors import EngineError, GuestRefusal, GuestUnavailable, InvalidRequest
 from envd import framing, wire
 
@@ -59,7 +59,7 @@ class Channel:
         try:
             kind, length = framing.decode_header(await self.reader.readexactly(framing.HEADER.size))
             listing = kind == framing.MESSAGE and length > _OUTPUT_FRAME_BYTES
-            buffers.note("frame", length * (16 if listing else 2))
+            buffering.note("frame", length * (16 if listing else 2))
             return framing.decode_payload(kind, await self.reader.readexactly(length))
         except framing.FrameError as error:
             raise GuestUnavailable(f"the sandbox's daemon broke the protocol: {error}") from None

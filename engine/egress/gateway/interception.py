@@ -11,7 +11,7 @@ from typing import Any
 
 import h11
 
-from engine import buffers
+from engine import buffering
 from engine.egress.gateway import leaves, requests
 from engine.egress.gateway.masking import Masker
 from engine.egress.gateway.requests import Refused, RequestParser
@@ -40,7 +40,7 @@ def refusal_response(refusal: Refused) -> bytes:
 
 async def intercept(route: Route, sock: socket.socket) -> None:
     assert route.name
-    buffers.note("session", _SESSION_BYTES)
+    buffering.note("session", _SESSION_BYTES)
     tls: dict[str, Any] = {}
     if route.port == HTTPS:
         await route.tenant.handshakes.wait()
@@ -100,7 +100,7 @@ class _Session:
         """Carry one request and its response, and say whether another may follow."""
         async with asyncio.timeout(_IDLE_TIMEOUT_S):
             request: h11.Request = await self._from_guest()
-        buffers.note("request", len(request.headers) * buffers.PARSED_ITEM_BYTES)
+        buffering.note("request", len(request.headers) * buffering.PARSED_ITEM_BYTES)
         target = requests.check(request, self._name, self._route.port)
         upstream = await self._connected()
         # Nothing is awaited from here to the write, so a replaced secret is never sent.
@@ -206,7 +206,7 @@ class _Session:
                     break
         except (OSError, h11.ProtocolError):
             raise Refused(502, "bad_upstream_reply", f"{self._name} gave no valid reply") from None
-        buffers.note("response", len(head.headers) * buffers.PARSED_ITEM_BYTES)
+        buffering.note("response", len(head.headers) * buffering.PARSED_ITEM_BYTES)
         headers = [
             (masker.whole(name), masker.whole(value))
             for name, value in end_to_end(head.headers.raw_items())

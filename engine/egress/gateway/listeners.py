@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Coroutine
 from typing import Any, ClassVar
 
-from engine import buffers
+from engine import buffering
 from engine.egress.gateway import dns_service, sockets
 from engine.egress.gateway.flow import serve_flow
 from engine.egress.gateway.route import Route
@@ -31,7 +31,7 @@ class Listeners:
     """A connection belongs to the sandbox whose socket it came in on, whatever it claims."""
 
     _all_flows: ClassVar[int] = 0
-    _ledger: ClassVar[buffers.Ledger] = buffers.Ledger(BUFFER_LIMIT_BYTES)
+    _ledger: ClassVar[buffering.Ledger] = buffering.Ledger(BUFFER_LIMIT_BYTES)
 
     def __init__(self, tenant: Tenant, tcp: socket.socket, udp: socket.socket) -> None:
         self.tenant, self._tcp, self._udp = tenant, tcp, udp
@@ -91,7 +91,7 @@ class Listeners:
             route.audit("connection", False, "too_many_connections", f"{len(self._flows)} are open")
             guest.close()
             return
-        account = buffers.Account(self._ledger, _FLOW_BYTES, cut_off, self.tenant)
+        account = buffering.Account(self._ledger, _FLOW_BYTES, cut_off, self.tenant)
         task = _spawn(serve())
         self._flows[task] = route
         Listeners._all_flows += 1

@@ -8,7 +8,7 @@ import socket
 import struct
 from collections.abc import Callable
 
-from engine import buffers
+from engine import buffering
 from engine.egress.gateway.sniffing import MAX_HEAD_BYTES, Presented
 from engine.nonblocking import readable, writable
 
@@ -45,7 +45,7 @@ async def peek(sock: socket.socket, sniff: Callable[[bytes], Presented | None]) 
                 sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, len(seen) + 1)
                 await readable(sock)
                 earlier, seen = seen, sock.recv(MAX_HEAD_BYTES, socket.MSG_PEEK)
-                buffers.note("peeked", 2 * len(seen))
+                buffering.note("peeked", 2 * len(seen))
                 if seen == earlier:  # It has closed its side.
                     return Presented()
             return presented
@@ -59,7 +59,7 @@ async def copy(source: socket.socket, sink: socket.socket) -> None:
     """Copy one direction, and pass on its end alone."""
     loop, direction = asyncio.get_running_loop(), f"to {sink.fileno()}"
     while data := await loop.sock_recv(source, READ_BYTES):
-        buffers.note(direction, len(data))
+        buffering.note(direction, len(data))
         await loop.sock_sendall(sink, data)
         if len(data) == READ_BYTES and not _pipes.locked():
             async with _pipes:
@@ -96,7 +96,7 @@ class MeteredReader(asyncio.StreamReader):
 
     def feed_data(self, data: bytes) -> None:  # type: ignore[override]
         self._received += len(data)
-        buffers.note(self._direction, min(4 * self._received, buffers.BACKLOG_BYTES))
+        buffering.note(self._direction, min(4 * self._received, buffering.BACKLOG_BYTES))
         super().feed_data(data)
 
 
@@ -105,7 +105,7 @@ class Stream:
         self, sock: socket.socket, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         self._socket, self._reader, self._writer = sock, reader, writer
-        buffers.keep_small(writer.transport)
+        buffering.keep_small(writer.transport)
 
     @property
     def closed(self) -> bool:
