@@ -37,7 +37,7 @@ class Sandboxes:
     def get(self, _owner, name):
         raise NotFound(name)
 
-    async def reach(self, sandbox):
+    async def reach(self, sandbox, reading=False):
         return self._guests[sandbox.id]
 
     def _new_socket(self):
