@@ -17,15 +17,9 @@ from tests.support import assets
 from tests.support.builds import start
 from tests.support.clients import client_environment, output_of
 from tests.support.guest import count, start_counter
+from tests.support.manual import block
 from tests.support.server import Server, free_port
 from tests.support.waiting import accepts, eventually
-
-
-def block(holding):
-    text = (assets.REPOSITORY / "docs/deploy.md").read_text()
-    return next(
-        each for each in re.findall(r"```\w+\n(.*?)```", text, re.DOTALL) if holding in each
-    )
 
 
 def test_the_config_file_is_valid(tmp_path):
