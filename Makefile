@@ -7,7 +7,7 @@ BIN := $(CURDIR)/.venv/bin
 # In a network namespace with no way out, once the images are built.
 PYTEST := $(AS_ROOT) $(BIN)/python -B -m tests.support.sealed $(BIN)/python -B -m pytest -p no:cacheprovider
 
-.PHONY: demo test quick soak lint lock setup test-setup
+.PHONY: demo test test-host quick soak lint lock setup test-setup
 
 demo: setup
 	$(AS_ROOT) $(BIN)/e2b-compat run --templates base -- $(BIN)/python examples/hello.py
@@ -20,6 +20,9 @@ quick: lint
 
 soak: test-setup
 	$(PYTEST) -m soak -s $(ARGS)
+
+test-host: test-setup
+	$(AS_ROOT) $(BIN)/python -B -m tests.host --verbose --durations 10 $(ARGS)
 
 lint: test-setup
 	$(BIN)/ruff check

@@ -45,7 +45,9 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: GROUPS.index(group_of(item)))
     for item in items:
         item.add_marker(pytest.mark.xdist_group(group_of(item)))
-        if "ca_directory" in item.fixturenames:
+        if "debian_host" in item.fixturenames:
+            item.add_marker("host")
+        if {"ca_directory", "debian_host"} & set(item.fixturenames):
             item.add_marker("vm")
 
 
