@@ -67,7 +67,8 @@ class Process:
             stack.enter_context(open(fd, "rb", buffering=0))  # noqa: SIM115
             for fd in os.openpty()
         )
-        command = ["setsid", "--ctty", *wrapper, sys.executable, "-c", PROGRAM, home, *arguments]
+        command = ["env", "--default-signal=HUP"]  # The tests may themselves run under nohup.
+        command += ["setsid", "--ctty", *wrapper, sys.executable, "-c", PROGRAM, home, *arguments]
         stack.enter_context(subprocess.Popen(command, stdin=inner, cwd=Path(__file__).parents[2]))
         ready = eventually(lambda: (home / "ready").exists() and (home / "ready").read_text())
         self.pid, self.port, self.child_status = map(int, ready.split())

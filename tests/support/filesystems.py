@@ -21,5 +21,5 @@ def mounted(directory, kind, size_mib, *options):
     try:
         yield directory
     finally:
-        subprocess.run(["umount", "--recursive", directory], check=True)
+        subprocess.run(["umount", "--recursive", "--lazy", directory], check=True)
         directory.with_suffix(".img").unlink()

@@ -231,6 +231,7 @@ class Server:
             self.cgroup.child(name).destroy()
         self.cgroup.remove_if_empty()
         self.gateway_cgroup.destroy()
+        # Lazily, since a mount namespace that the other worker has made can hold the store's image.
         for mount in filter(Path.is_mount, (self.store, self.data)):
-            subprocess.run(["umount", mount], check=True)
+            subprocess.run(["umount", "--lazy", mount], check=True)
         shutil.rmtree(self.data)
