@@ -77,8 +77,19 @@ class BareHost:
         build = _template(self._data_dir, name).builds[DEFAULT_TAG]
         return await self._served.load(next(iter(build.booted.values())), "")
 
-    async def vary(self, source: Checkpoint) -> str:
-        """Give the server a copy with a block of its own. It is garbage until a record names it."""
+    async def vary(self, source: Checkpoint, count: int) -> list[str]:
+        """Give the server copies, each with a block of its own.
+
+        It must be stopped until records name them, or it would collect them as garbage.
+        """
+        volume = Volume(self._data_dir, None)
+        volume.attach()
+        try:
+            return [await self._varied_copy(source) for _ in range(count)]
+        finally:
+            volume.detach()
+
+    async def _varied_copy(self, source: Checkpoint) -> str:
         with self._served.draft() as draft:
             for name in (DISK, MEMORY, STATE):
                 files.clone(source.file(name).path, draft / name)

@@ -41,8 +41,8 @@ def create_limited(rig: Rig) -> Timings:
 
     rig.serve(pool_size=0)
     operate("POST", "", name=_TEAM, max_disk_mib=2**30)
-    saved = [rig.runner.run(rig.bare.vary(rig.base)) for _ in range(_PAUSED)]
     rig.stop()
+    saved = rig.runner.run(rig.bare.vary(rig.base, _PAUSED))
     rig.runner.run(engine.add_paused_records(rig.config.data_dir, _TEAM, _PAUSED, saved))
     rig.serve(pool_size=0)
     timings, sandbox = Timings([], [], {}), create()
