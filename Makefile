@@ -16,7 +16,7 @@ test: lint
 	$(PYTEST) --numprocesses 2 --dist loadgroup --no-loadscope-reorder --durations 10 $(ARGS)
 
 quick: lint
-	$(PYTEST) -m 'quick or not vm' $(ARGS)
+	$(PYTEST) --numprocesses 2 --dist loadfile -m 'quick or not (vm or soak)' $(ARGS)
 
 soak: test-setup
 	$(PYTEST) -m soak -s $(ARGS)
