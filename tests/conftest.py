@@ -29,14 +29,15 @@ for name in [name for name in os.environ if name.startswith("E2B_") or name == "
 os.environ["E2B_DOMAIN"] = "nowhere.localhost:1"
 
 
-# `make test` has two workers. Each takes one group at a time, in this order: the longest first.
-GROUPS = ["long", "main", "templates", "egress", "operation"]
+# `make test` has two workers. Each takes one group at a time, in this order. The short groups come
+# last, so that neither worker is left with much to do alone.
+GROUPS = ["lane", "main", "interpreter", "templates", "operation", "egress"]
 
 
 def group_of(item):
     part = item.nodeid.split("::")[0].split("/")[1]
-    if part in ("interpreter", "test_firecracker_lane.py"):
-        return "long"
+    if part == "test_firecracker_lane.py":
+        return "lane"
     return part if part in GROUPS else "main"
 
 

@@ -15,39 +15,48 @@ from tests.support.assets import CACHE, REPOSITORY
 from tests.support.emulated_host import HostFroze, run_in_emulated_host
 from tests.support.server import Server
 
-PYTEST = [sys.executable, "-m", "pytest", "tests/contract", "-v", "--durations=0", "--color=no"]
+PYTEST = [sys.executable, "-m", "pytest", "-v", "--durations=0", "--color=no"]
 PYTEST += ["-p", "no:cacheprovider", "--assert=plain", "--tb=short", "--timeout=1200"]
-LIMIT_S = 1500
+NEIGHBOURS = "tests/contract/test_neighbours.py"
+LIMIT_S = 2700  # Only against a hang. Machines differ more than twofold in how fast they emulate.
 
 
 @pytest.mark.timeout(2 * LIMIT_S + 200)
-def test_the_contract_holds_on_firecracker(workspace, ca_directory):
-    passed, output = run_lane(workspace / "lane", ca_directory)
+@pytest.mark.parametrize(
+    "selection",
+    [
+        pytest.param(["tests/contract", "--ignore", NEIGHBOURS], id="core"),
+        pytest.param([NEIGHBOURS], id="neighbours", marks=pytest.mark.soak),
+    ],
+)
+def test_the_contract_holds_on_firecracker(workspace, ca_directory, selection, request):
+    home = workspace / f"lane-{request.node.callspec.id}"
+    passed, output = run_lane([*PYTEST, *selection], home, ca_directory)
     print(output)
     assert passed
     assert re.search(r"=+ \d+ passed(, \d+ warnings?)? in ", output)
 
 
-def run_lane(home, ca_directory):
+def run_lane(command, home, ca_directory):
     """Return whether it passed, and its output."""
     parts = build_parts(CACHE)
     problem = kvm_problem(CACHE, parts["kernel"], parts["initramfs"])
     if problem is None:
         environment = {**os.environ, "TEST_VMM": "firecracker"}
         result = subprocess.run(
-            PYTEST, cwd=REPOSITORY, env=environment, capture_output=True, text=True
+            command, cwd=REPOSITORY, env=environment, capture_output=True, text=True
         )
         return result.returncode == 0, result.stdout
     if os.uname().machine != "x86_64":
         pytest.skip(f"{problem}, and only x86-64's virtualization can be emulated")
     try:
-        return run_nested(home, ca_directory)
+        return run_nested(command, home, ca_directory)
     except HostFroze as freeze:
         warnings.warn(f"the emulated host froze, and is started again: {freeze}", stacklevel=1)
-        return run_nested(home / "again", ca_directory)
+        return run_nested(command, home / "again", ca_directory)
 
 
-def run_nested(home, ca_directory):
+def run_nested(command, home, ca_directory):
     # Copying and hashing the template's disk is done out here, at full speed.
     seed = Server(home / "seed", ca_directory, "--store-size-mib", "16384", vmm="qemu")
     try:
@@ -61,7 +70,7 @@ def run_nested(home, ca_directory):
             cp -r format sandboxes.db store.key /lane/shared/data
             /busybox mount -t xfs /dev/vda /lane/shared/data/store
             cd {shlex.quote(str(REPOSITORY))}
-            {shlex.join(PYTEST)}
+            {shlex.join(command)}
         """
         return run_in_emulated_host(job, seed.data / "store.img", home / "host", LIMIT_S)
     finally:
