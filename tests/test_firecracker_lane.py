@@ -18,7 +18,7 @@ from tests.support.server import Server
 PYTEST = [sys.executable, "-m", "pytest", "-v", "--durations=0", "--color=no"]
 PYTEST += ["-p", "no:cacheprovider", "--assert=plain", "--tb=short", "--timeout=1200"]
 NEIGHBOURS = "tests/contract/test_neighbours.py"
-LIMIT_S = 2700  # Only against a hang. Machines differ more than twofold in how fast they emulate.
+LIMIT_S = 3600  # Only against a hang. Machines differ more than twofold in how fast they emulate.
 
 
 @pytest.mark.timeout(2 * LIMIT_S + 200)
