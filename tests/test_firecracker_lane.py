@@ -64,7 +64,7 @@ def run_nested(command, home, ca_directory):
         job = f"""
             set -e
             export PATH=/usr/sbin:/usr/bin:/sbin:/bin TEST_CACHE_DIR={shlex.quote(str(CACHE))}
-            export TEST_VMM=firecracker TEST_PATIENCE=10 TEST_WORKSPACE=/lane
+            export TEST_VMM=firecracker TEST_PATIENCE=5 TEST_WORKSPACE=/lane
             mkdir -p /lane/shared/data/store
             cd {shlex.quote(str(seed.data))}
             cp -r format sandboxes.db store.key /lane/shared/data

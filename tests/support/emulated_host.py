@@ -11,7 +11,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from engine.host import tools
+from engine.host import hardware, tools
 from engine.images.parts import build_parts, guest_packages
 from engine.vmm.qemu import emulated_kernel_arguments, locate_qemu
 from tests.support.assets import CACHE
@@ -19,6 +19,9 @@ from tests.support.waiting import eventually
 
 MEMORY_MIB = 4096
 SILENCE_S = 120
+# A nested guest's timer ticks every 4 ms. On a slow machine, emulating a tick takes nearly as long,
+# and the guest does little else. So the host's clock, which its guests share, is made to run slow.
+CLOCK_SLOWDOWN = 4
 INIT = """#!/bin/busybox sh
 /bin/busybox --install -s /bin
 mkdir -p /proc /sys /dev /lower /scratch /host
@@ -37,12 +40,12 @@ ip link set lo up
 ulimit -n 20000
 cp /job /bin/busybox /host/
 # The jailer's pivot_root needs a real root, not a chroot.
-exec switch_root /host /busybox sh -c 'while /busybox sleep 20; do echo; done & /bin/sh /job; echo "job ended with $?"; /busybox reboot -f'
+exec switch_root /host /busybox sh -c 'while /busybox sleep 5; do echo; done & /bin/sh /job; echo "job ended with $?"; /busybox reboot -f'
 """
 
 
 class HostFroze(Exception):
-    """Even the shell loop that prints a line every 20 s has stopped. No test failure does that."""
+    """Even the shell loop that keeps printing a line has stopped. No test failure does that."""
 
 
 def run_in_emulated_host(job, disk, workspace, timeout):
@@ -60,16 +63,18 @@ def run_in_emulated_host(job, disk, workspace, timeout):
         "-o",
         "source=/,cache=always,sandbox=chroot",
     ]
+    # The kernel believes this, since a microvm without a PIT has no other timer to check it by.
+    slow_clock = f"tsc_early_khz={hardware.tsc_khz() * CLOCK_SLOWDOWN}"
     # fmt: off
     machine = [
         *with_us, locate_qemu(), "-nodefaults", "-no-reboot", "-display", "none",
         "-accel", "tcg,tb-size=1024", "-cpu", "max", "-smp", "1", "-m", str(MEMORY_MIB),
         "-object", f"memory-backend-memfd,id=ram,size={MEMORY_MIB}M,share=on",
-        "-machine", "q35,memory-backend=ram", "-serial", f"file:{console}",
+        "-machine", "microvm,pcie=on,rtc=on,pit=off,memory-backend=ram", "-serial", f"file:{console}",
         "-chardev", f"socket,id=fs,path={socket}", "-device", "vhost-user-fs-pci,chardev=fs,tag=host",
         "-drive", f"file={disk},format=raw,if=virtio,cache=unsafe",
         "-kernel", build_parts(CACHE)["kernel"], "-initrd", make_initramfs(job, workspace),
-        "-append", f"{emulated_kernel_arguments()} quiet panic=-1",
+        "-append", f"{emulated_kernel_arguments()} {slow_clock} quiet panic=-1",
     ]
     # fmt: on
     with subprocess.Popen(sharing, stderr=subprocess.DEVNULL) as share:

@@ -16,7 +16,7 @@ from e2b_compat.client_file import ClientFile
 from engine.fleet import host_name
 from engine.host.cgroups import Cgroup
 from tests.support import assets
-from tests.support.waiting import PATIENCE, accepts, eventually
+from tests.support.waiting import accepts, eventually
 
 VMM = os.environ.get("TEST_VMM", "qemu")
 
@@ -46,8 +46,6 @@ class Server:
         self.flags = ["--data-dir", str(self.data), "--cache-dir", str(assets.CACHE), "--vmm", vmm]
         self.flags += ["--listen", f"localhost:{self.port}", "--templates", "base"]
         self.flags += ["--pool-size", "0", *flags]  # So that each VM is a sandbox's.
-        if PATIENCE > 1:  # On a slow machine, a boot inside the emulated host outlasts the default.
-            self.flags += ["--boot-timeout-s", "600", "--restore-timeout-s", "300"]
         if vmm == "firecracker" and os.uname().machine == "x86_64":
             self.flags += ["--firecracker-dir", str(assets.firecracker_dir())]
         self.store = self.data / "store"
