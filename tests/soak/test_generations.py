@@ -66,12 +66,13 @@ def test_100_generations_then_20_forks(server):
     for generation in range(100):
         found, after = step(sandbox, worker.pid, generation)
         assert found == expected != after, f"generation {generation}"
+        earlier = server.checkpoints()
         expected, started = after, time.monotonic()
         sandbox.pause()
         paused = time.monotonic()
         sandbox.connect(timeout=3600)
         costs.append((paused - started, time.monotonic() - paused))
-        newest = max(server.checkpoints(), key=lambda path: path.stat().st_mtime)
+        (newest,) = server.checkpoints() - earlier
         used_mib.append(sum((newest / name).stat().st_blocks for name in ("memory", "disk")) / 2048)
     with (newest / "memory").open("rb") as memory, (newest / "disk").open("rb") as disk:
         print(
