@@ -62,13 +62,16 @@ class DiskGuard:
         """Guests that are writing are weighed at each tick, and the rest at each sweep."""
         space, machines, limited = self._space, self._fleet.in_use(), self._limited()
         sweep = time.monotonic() - self._swept_at >= _QUIET_S
-        rates = self._weigh(machines if sweep or self._short else self._active & machines, limited)
-        self._active = set(rates) if sweep else self._active | rates.keys()
         ready_mib, room_mib = space.ready_mib(), space.room_mib()
         if ready_mib < space.reserve_mib:  # The host is slow to set more aside.
             room_mib = min(room_mib, ready_mib)
+        everyone = sweep or self._short or room_mib < space.line_mib
+        rates = self._weigh(machines if everyone else self._active & machines, limited)
+        self._active = set(rates) if sweep else self._active | rates.keys()
         ahead_mib = sum(rates.values()) * _AHEAD_S / _MIB
-        self._short = room_mib - ahead_mib < space.line_mib
+        # A burst says little of what follows, so far above the line only the floor is a reason.
+        near = room_mib < space.line_mib + space.margin_mib
+        self._short = room_mib - ahead_mib < (space.line_mib if near else space.floor_mib)
         if ready_mib < space.floor_mib:
             for machine in machines:
                 self._stall(machine, DISK_FULL)
@@ -136,8 +139,10 @@ class DiskGuard:
     ) -> None:
         """Let stalled guests continue, on stricter terms than stalled them, lest they flutter."""
         stalled = {each: each.writes.weight for each in machines if each.stall}
-        low_mib = max(self._space.line_mib, self._stalled_at_mib)
-        roomy = room_mib > low_mib + self._space.reserve_mib // 4
+        line_mib, margin_mib = self._space.line_mib, self._space.margin_mib
+        # Room may never be made, so one that stalled early does not wait for more than there was.
+        low_mib = min(max(line_mib, self._stalled_at_mib), line_mib + margin_mib)
+        roomy = room_mib > low_mib + margin_mib
         if roomy or not stalled:
             self._stalled_at_mib = 0
         heavy = set() if roomy else heaviest(stalled, budget / 2)
@@ -148,6 +153,7 @@ class DiskGuard:
                 self._stall(machine, _HEAVY)
             elif time.monotonic() - machine.stalled_at >= _QUIET_S:
                 machine.set_stall(None)
+                self._active.add(machine)  # It goes on writing at once.
                 self._tasks.spawn(self._continue(machine))
         for machine in machines - stalled.keys():
             if machine.waiting_for_room:

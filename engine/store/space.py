@@ -27,7 +27,8 @@ class Space:
         quarter_mib = shutil.disk_usage(volume.root).total // 4 // _MIB
         self.reserve_mib = min(reserve_mib, max(_ONE_PAUSE_MIB, quarter_mib))
         self.floor_mib = max(_LEAST_FLOOR_MIB, self.reserve_mib // 8)
-        self.line_mib = self.reserve_mib * 5 // 4
+        self.margin_mib = self.reserve_mib // 4
+        self.line_mib = self.reserve_mib + self.margin_mib
 
     def open(self) -> None:
         """Blocks."""

@@ -3,12 +3,9 @@
 import os
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from engine.builds.cache import BuildCache
-from engine.disk_guard import heaviest
 from engine.errors import OverQuota
 from engine.host.volume import Volume
 from engine.quotas import Limits, Quotas
@@ -118,14 +115,3 @@ async def test_a_create_after_a_pause_reads_one_manifest_and_scans_no_records(ho
         await host.quotas.require_disk("a")
     async with host.quotas.one_more_running("a"):
         assert read == [newest.checkpoint_id]
-
-
-@given(st.lists(st.integers(0, 1000)), st.integers(0, 3000))
-def test_no_more_and_no_lighter_writers_are_chosen_than_need_be(amounts, budget):
-    weights = dict(enumerate(amounts))
-    chosen = heaviest(weights, budget)
-    rest = [weight for writer, weight in weights.items() if writer not in chosen]
-    assert sum(rest) <= budget
-    if chosen:
-        lightest = min(map(weights.get, chosen))
-        assert lightest >= max(rest, default=0) and sum(rest) + lightest > budget

@@ -27,8 +27,9 @@ from tests.support.waiting import eventually
 
 @pytest.fixture(scope="module")
 def small_host(workspace, ca_directory):
-    mount_new(workspace / "ext4/data", "ext4", 4608)
-    server = Server(workspace / "ext4", ca_directory, "--store-size-mib", "3584")
+    # A quarter is the reserve, which must hold a pause and what fast writers take before they stall.
+    mount_new(workspace / "ext4/data", "ext4", 6144)
+    server = Server(workspace / "ext4", ca_directory, "--store-size-mib", "5120")
     yield server
     server.remove()
     shutil.rmtree(workspace / "ext4")

@@ -73,7 +73,7 @@ def fill_the_store(get):
     """The store must be small."""
     quiet, greedy = create(), [create() for _ in range(2)]
     sh(greedy[1], GREEDY.replace("1400", "50").replace("hoard", "first"))  # Its end will make room.
-    for each in greedy:
+    for each in reversed(greedy):  # The heavy one first, or it might stall before it has begun.
         start_writer(each)
     for each in greedy:
         assert "disk is nearly full" in await_stall(get, each)
