@@ -120,6 +120,8 @@ def test_a_write_that_fails_unwatched_is_repeated_or_marks_the_sandbox(server, s
         ):
             with pytest.raises(SandboxException, match="may be damaged"):
                 refused()
+        # XFS frees the filler in the background, so the server may have found the store still full.
+        eventually(lambda: "stalled" not in describe(server.get, sandbox), timeout=60)
         assert [sandbox.files.read(name, "bytes") for name in notes] == [*notes.values()]
         server.restart()
         assert describe(server.get, sandbox)["damaged"]
