@@ -5,7 +5,8 @@ KEPT_LIST := $(shell echo HOME $(filter $(KEPT),$(.VARIABLES)) | tr ' ' ,)
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=$(KEPT_LIST))
 BIN := $(CURDIR)/.venv/bin
 # In a network namespace with no way out, once the images are built.
-PYTEST := $(AS_ROOT) $(BIN)/python -B -m tests.support.sealed $(BIN)/python -B -m pytest -p no:cacheprovider
+SEALED := $(AS_ROOT) $(BIN)/python -B -m tests.support.sealed
+PYTEST := $(BIN)/python -B -m pytest -p no:cacheprovider
 
 .PHONY: demo test test-host quick soak lint lock setup test-setup
 
@@ -13,13 +14,14 @@ demo: setup
 	$(AS_ROOT) $(BIN)/e2b-compat run --templates base -- $(BIN)/python examples/hello.py
 
 test: lint
-	$(PYTEST) --numprocesses 2 --dist loadgroup --no-loadscope-reorder --durations 10 $(ARGS)
+	$(SEALED) $(PYTEST) --numprocesses 2 --dist loadgroup --no-loadscope-reorder --durations 10 $(ARGS)
 
 quick: lint
-	$(PYTEST) --numprocesses 2 --dist loadfile -m 'quick or not (vm or soak)' $(ARGS)
+	$(SEALED) $(PYTEST) --numprocesses 2 --dist loadfile -m 'quick or not (vm or soak)' $(ARGS)
 
 soak: test-setup
-	$(PYTEST) -m soak -s $(ARGS)
+	@scripts/setup soak
+	$(SEALED) --soak $(PYTEST) -m soak -s $(ARGS)
 
 test-host: test-setup
 	$(AS_ROOT) $(BIN)/python -B -m tests.host --verbose --durations 10 $(ARGS)
@@ -29,6 +31,7 @@ lint: test-setup
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	scripts/lint-guests
 
 lock:
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header \

@@ -17,7 +17,11 @@ def load_recipe(name: str) -> Recipe:
 
 
 def image_setup() -> str:
-    return (_HOME / "image-setup.sh").read_text()
+    return "".join((_HOME / name).read_text() for name in ("image-setup.sh", "daemon-setup.sh"))
+
+
+def build_ending() -> str:
+    return (_HOME / "build-ending.sh").read_text()
 
 
 def _read(name: str) -> dict[str, Any]:
@@ -31,4 +35,5 @@ def _read(name: str) -> dict[str, Any]:
     if "extends" not in fields:
         return fields
     parent = _read(fields.pop("extends"))
-    return parent | fields | {name: parent[name] + fields[name] for name in ("packages", "setup")}
+    joined = {name: parent[name] + fields[name] for name in ("packages", "setup")}
+    return parent | fields | joined | {"setup_files": parent["setup_files"] | fields["setup_files"]}

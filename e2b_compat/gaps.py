@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 _MAX_PER_TEAM = 1000
 _log = logging.getLogger(__name__)
-Kind = Literal["refused feature", "unknown field", "unknown route"]
+Kind = Literal["missing template", "refused feature", "unknown field", "unknown route"]
 
 
 class Gap(NamedTuple):

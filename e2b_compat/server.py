@@ -27,7 +27,7 @@ from e2b_compat.http.protocol import serving
 from e2b_compat.metrics import Metrics
 from e2b_compat.router import Router
 from e2b_compat.services import MIGRATIONS, Services
-from e2b_compat.settings import BUILT_IN_TEMPLATES, Settings, UsageError
+from e2b_compat.settings import BUILT_IN_TEMPLATES, OPTIONAL_TEMPLATES, Settings, UsageError
 from e2b_compat.teams import Teams
 
 _log = logging.getLogger(__name__)
@@ -69,6 +69,7 @@ def engine_config(settings: Settings) -> engine.EngineConfig:
         ),
         boot_timeout_s=settings.boot_timeout_s,
         restore_timeout_s=settings.restore_timeout_s,
+        labels={"/.e2b": "ENV_ID={template}\nTEMPLATE_ID={template}\nBUILD_ID={build}\n"},
     )
 
 
@@ -95,7 +96,8 @@ def serve(settings: Settings) -> None:
         context = tls.ReloadableContext(functools.partial(_load_certificate, settings, domain))
         backend = engine.choose_backend(config)
         _announce(backend, settings)
-        recipes = [load_recipe(name) for name in BUILT_IN_TEMPLATES if name in settings.templates]
+        names = (*BUILT_IN_TEMPLATES, *OPTIONAL_TEMPLATES)
+        recipes = [load_recipe(name) for name in names if name in settings.templates]
         for recipe in recipes[:1]:  # Here, where Ctrl-C interrupts it.
             engine.build_disk(config.cache_dir, recipe)
         host, port = sockets[0].getsockname()[:2]

@@ -19,6 +19,7 @@ from msgspec import Meta
 
 DEFAULT_CONFIG = Path("/etc/e2b-compat.toml")
 BUILT_IN_TEMPLATES = ("base", "code-interpreter-v1")
+OPTIONAL_TEMPLATES = ("desktop",)
 _PREFIX = "E2B_COMPAT_"
 _LABEL = r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"
 _Path = Annotated[str, Meta(min_length=1, pattern="^[^\0]*$")]
@@ -80,8 +81,8 @@ class Settings(msgspec.Struct, frozen=True, dict=True):
         float, Meta(gt=0, le=86400, description="for a guest to answer after a restore")
     ] = 45
     templates: Annotated[
-        list[Literal["base", "code-interpreter-v1"]],
-        Meta(description="built-in templates to build, and for `run` to wait for (default: all)"),
+        list[Literal["base", "code-interpreter-v1", "desktop"]],
+        Meta(description="built-in templates to build and wait for (default: all but desktop)"),
     ] = msgspec.field(default_factory=lambda: list(BUILT_IN_TEMPLATES))  # type: ignore[arg-type]
     log_format: Annotated[Literal["text", "json"], Meta(description="text or json")] = "text"
     pool_size: Annotated[

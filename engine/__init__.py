@@ -30,6 +30,7 @@ from engine.errors import (
     ShuttingDown,
     StepFailed,
     StoreFull,
+    TemplateMissing,
     TemplateNotReady,
 )
 from engine.guest.client import Guest, ProcessEvent
@@ -39,6 +40,7 @@ from engine.host.network import isolate
 from engine.images.recipes import Recipe, build_disk
 from engine.quotas import Limits
 from engine.records import (
+    SHARED,
     Build,
     Ceiling,
     Egress,
@@ -72,6 +74,7 @@ __all__ = [
     "DEFAULT_SHAPE",
     "DEFAULT_TAG",
     "RANDOM_HANDLE_PREFIX",
+    "SHARED",
     "AlreadyExists",
     "Backend",
     "BareHost",
@@ -128,6 +131,7 @@ __all__ = [
     "Tagged",
     "Tasks",
     "Template",
+    "TemplateMissing",
     "TemplateNotReady",
     "Throughput",
     "VmmChoice",

@@ -30,6 +30,7 @@ from engine.records import Egress, SandboxRecord
 from engine.roster import Roster
 from engine.sandbox import Sandbox
 from engine.sandboxes import Sandboxes
+from engine.sharing import Sharing
 from engine.store import files
 from engine.store.checkpoints import CheckpointStore
 from engine.store.parts import import_parts
@@ -54,6 +55,7 @@ class Engine:
     quotas: Quotas
     vault: Vault
     _gateway: Gateway
+    sharing: Sharing
 
     def uninspected_names(self, egress: Egress) -> list[str]:
         """The operator's passthrough names that `egress` lets a sandbox use."""
@@ -100,7 +102,7 @@ async def open_engine(
         collector = _Collector(store, tables, pool, tasks)
         catalog = Catalog(tables, store, tasks, collector.request)
         workshop = Workshop(fleet, store, authorities, collector.request)
-        booter = Booter(catalog, store, workshop, tasks)
+        booter = Booter(catalog, store, workshop, tasks, config.labels)
         built_ins = BuiltIns(catalog, store, booter, pool, tasks, authorities, config.cache_dir)
         cache = BuildCache(tables.layers, store, volume.root / "uploads", config.build_cache_mib)
         bases = Bases(built_ins, catalog, booter, authorities, config.registry_mirror)
@@ -134,6 +136,7 @@ async def open_engine(
             quotas,
             vault,
             gateway,
+            Sharing(catalog, workshop, booter, tasks),
         )
 
 

@@ -22,9 +22,15 @@ _log = logging.getLogger(__name__)
 
 class Booter:
     def __init__(
-        self, catalog: Catalog, store: CheckpointStore, workshop: Workshop, tasks: Tasks
+        self,
+        catalog: Catalog,
+        store: CheckpointStore,
+        workshop: Workshop,
+        tasks: Tasks,
+        labels: Mapping[str, str] | None = None,
     ) -> None:
         self._catalog, self._store, self._workshop, self._tasks = catalog, store, workshop, tasks
+        self._labels = labels or {}
         self._platform = f"@{workshop.fleet.fingerprint}"
         self._booting: dict[tuple[str, Shape], asyncio.Task[None]] = {}
 
@@ -75,11 +81,15 @@ class Booter:
                 except Exception:
                     _log.exception("Cannot boot %s:%s", template.name, tag)
 
-    async def boot(self, bench: Bench, build: Build, shape: Shape) -> Checkpoint:
+    async def boot(
+        self, bench: Bench, build: Build, shape: Shape, template_id: str = ""
+    ) -> Checkpoint:
         bench.keep(build.checkpoint_id)
         disk = await self._store.load(build.checkpoint_id, bench.owner, disk_only=True)
         guest, furnishing = await bench.start(disk, build.environment, shape), build.furnishing
-        await scripts.write_files(guest, furnishing.files)
+        ids = {"template": template_id, "build": build.id}
+        labels = {path: text.format_map(ids) for path, text in self._labels.items()}
+        await scripts.write_files(guest, labels | furnishing.files)
         programs = [path for path, text in furnishing.files.items() if text.startswith("#!")]
         if furnishing.script:
             marking = f"chmod +x {shlex.join(programs)}\n" if programs else ""
@@ -105,7 +115,7 @@ class Booter:
         async with self._workshop.bench(template.owner, Transcript()) as bench:
             try:
                 with progress(f"Booting the {template.name} template with {shape}"):
-                    checkpoint = await self.boot(bench, build, shape)
+                    checkpoint = await self.boot(bench, build, shape, template.id)
             except StepFailed as error:
                 said = bench.transcript.ending()
                 raise StepFailed(

@@ -17,7 +17,14 @@ from engine.booting import Booter
 from engine.catalog import BUILT_IN, DEFAULT_TAG, Catalog, Reference, Tagged
 from engine.egress import guest_trust
 from engine.egress.authority import Authorities
-from engine.errors import CheckpointUnusable, EngineError, HostError, NotFound, TemplateNotReady
+from engine.errors import (
+    CheckpointUnusable,
+    EngineError,
+    HostError,
+    NotFound,
+    TemplateMissing,
+    TemplateNotReady,
+)
 from engine.fleet import explained
 from engine.images.recipes import Recipe, build_disk
 from engine.pool import Pool
@@ -81,7 +88,11 @@ class BuiltIns:
 
     def resolve(self, owner: str, text: str) -> Tagged:
         """Like the catalog's, but a built-in template that is not ready says why."""
-        name = Reference.parse(text).name
+        reference = Reference.parse(text)
+        found = self._catalog.visible(owner, reference)
+        if found and found.owner != BUILT_IN:
+            return self._catalog.resolve(owner, text)
+        name = reference.name
         state, detail = self._readiness.get(name, Readiness("ready"))
         if state == "building":
             elapsed = f"{time.monotonic() - self._began:.0f} s so far"
@@ -94,8 +105,8 @@ class BuiltIns:
             )
         source = self._catalog.resolve(owner, text)
         if source.template.owner == BUILT_IN and source.template.name not in self._readiness:
-            raise NotFound(
-                f"template '{name}' is not among those that this server was told to build"
+            raise TemplateMissing(
+                f"template '{name}' is not among those that this server was told to build", name
             )
         return source
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from engine.errors import InvalidRequest, NotFound
-from engine.records import Build, Template, new_id
+from engine.errors import InvalidRequest, NotFound, TemplateMissing
+from engine.records import SHARED, Build, Template, new_id
 from engine.store.checkpoints import CheckpointStore
 from engine.store.tables import Tables
 from engine.tasks import Tasks
@@ -40,6 +40,10 @@ class Reference(NamedTuple):
                 "letters, digits, dashes and underscores, with dots too in the tag"
             )
         return cls(match[1], match[2], match[3])
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.owner}/{self.name}" if self.owner else self.name
 
 
 class Tagged(NamedTuple):
@@ -78,10 +82,23 @@ class Catalog:
         # A snapshot can be older than a built-in template of the same name, and keeps the name.
         return max(visible, key=lambda template: template.owner, default=None)
 
+    def shared(self, reference: Reference) -> Template | None:
+        name = reference.full_name
+        return next((each for each in self.templates(SHARED) if name in (each.name, each.id)), None)
+
+    def visible(self, owner: str, reference: Reference) -> Template | None:
+        """A team's own comes first, then a shared one, then a built-in one."""
+        found = self.find(owner, reference)
+        if found and found.owner == owner and found.builds:
+            return found
+        # While a team builds its own for the first time, the shared one still serves.
+        return (owner != BUILT_IN and self.shared(reference)) or found
+
     def get(self, owner: str, text: str) -> Template:
-        template = self.find(owner, Reference.parse(text))
+        reference = Reference.parse(text)
+        template = self.visible(owner, reference)
         if template is None:
-            raise NotFound(f"template '{text}' not found")
+            raise TemplateMissing(f"template '{text}' not found", reference.full_name)
         return template
 
     def resolve(self, owner: str, text: str) -> Tagged:
@@ -182,7 +199,7 @@ class Catalog:
     async def delete(self, owner: str, text: str, only_if: Callable[[Template], bool]) -> None:
         """`only_if` is asked once nothing else stands in the way."""
         async with self._changing:
-            template = self.get(owner, text)
+            template = self.find(owner, Reference.parse(text)) or self.get(owner, text)
             _require_changeable(template)
             records = self._tables.sandboxes.rows.values()
             if self._in_use[template.id] or any(
@@ -199,6 +216,25 @@ class Catalog:
             finally:
                 self._deleting.discard(template.id)
         self._collect_garbage()
+
+    async def share(self, template: Template, tag: str, build: Build) -> Template:
+        async with self._changing:
+            template = self._templates.rows.get(template.id, template)
+            build = replace(build, tagged_at=time.time())
+            return await self._put(template, {**template.builds, tag: build})
+
+    async def unshare(self, reference: Reference) -> None:
+        """Only its tag, if it has one."""
+        async with self._changing:
+            template = self.shared(reference)
+            if template is None or reference.tag not in (None, *template.builds):
+                raise NotFound("no template is published under that name")
+            kept = {tag: each for tag, each in template.builds.items() if tag != reference.tag}
+            if reference.tag and kept:
+                await self._put(template, kept)
+            else:
+                await self._templates.delete(template.id)
+                self._collect_garbage()
 
     async def _put(self, template: Template, builds: dict[str, Build]) -> Template:
         if len(builds) > MAX_TAGS:
@@ -224,3 +260,5 @@ def checked_tags(tags: Sequence[str]) -> list[str]:
 def _require_changeable(template: Template) -> None:
     if template.owner == BUILT_IN:
         raise InvalidRequest(f"'{template.name}' is a built-in template, which cannot be changed")
+    if template.owner == SHARED:
+        raise InvalidRequest(f"'{template.name}' is shared, and only the operator can change it")

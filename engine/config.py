@@ -1,6 +1,7 @@
 """What the engine is told by whoever runs it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -47,3 +48,5 @@ class EngineConfig:
     throughput: Throughput = UNLIMITED
     boot_timeout_s: float = 180
     restore_timeout_s: float = 45
+    # Files to write into every template, in which {template} and {build} stand for its ids.
+    labels: Mapping[str, str] = field(default_factory=dict, hash=False)

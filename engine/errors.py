@@ -13,6 +13,12 @@ class NotFound(EngineError):
     pass
 
 
+class TemplateMissing(NotFound):
+    def __init__(self, message: str, name: str) -> None:
+        super().__init__(message)
+        self.name = name  # Without its tag.
+
+
 class AlreadyExists(EngineError):
     pass
 

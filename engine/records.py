@@ -11,6 +11,7 @@ from engine.errors import InvalidRequest
 
 MAX_VCPUS = 32
 MIN_MEMORY_MIB = 128
+SHARED = "*"  # The owner of what the operator has published to every team.
 
 
 def new_id(prefix: str = "") -> str:
@@ -96,6 +97,7 @@ class Environment(msgspec.Struct, frozen=True):
     start: str = ""  # Run as root after each boot, to start its services.
     launch: Launch | None = None  # Follows `start`.
     authority: str = ""  # The egress CA that its disk trusts.
+    guarded_ports: tuple[int, ...] = ()  # Their servers run any code, and check no password.
 
 
 class Options(msgspec.Struct, frozen=True):

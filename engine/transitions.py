@@ -64,7 +64,8 @@ class Transitions:
         self.roster = roster
 
     def identity(self, record: SandboxRecord) -> wire.Identity:
-        return rituals.identity(record.environment, record.id, self._variables_of(record))
+        seed = self._store.derive(f"host key of {record.id}")  # The same after a reboot.
+        return rituals.identity(record.environment, record.id, self._variables_of(record), seed)
 
     def tenancy(self, sandbox: Sandbox) -> Tenancy:
         def plan() -> Plan:
@@ -129,6 +130,7 @@ class Transitions:
         """Its user may have broken them, and should still get the sandbox."""
         try:
             async with within(_SERVICES_TIMEOUT_S):
+                await services.await_boot(machine.guest, Transcript(), _SERVICES_TIMEOUT_S / 2)
                 await services.start(machine.guest, sandbox.record.environment, Transcript())
         except EngineError as error:
             # Not for the operator, since it quotes the user's command.

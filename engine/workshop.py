@@ -1,6 +1,7 @@
 """The VMs that templates are made in. None of them ever becomes a sandbox."""
 
 import contextlib
+import os
 from collections.abc import AsyncIterator, Callable
 
 from engine.catalog import BUILT_IN
@@ -9,7 +10,7 @@ from engine.egress.messages import Decision, Plan
 from engine.egress.supervisor import Tenancy
 from engine.errors import EngineError, GuestUnresponsive, ShuttingDown, StoreFull
 from engine.fleet import Fleet
-from engine.guest import rituals
+from engine.guest import rituals, services
 from engine.guest.client import Guest
 from engine.guest.scripts import Transcript
 from engine.machine import Machine
@@ -85,11 +86,14 @@ class Bench:
         self.require_wanted()
         plan = Plan(Egress(), {}, self._authorities.pem(environment.authority))
         tenancy = None if self.owner == BUILT_IN else Tenancy(self.owner, lambda: plan, self._audit)
-        identity = rituals.identity(environment)
+        identity = rituals.identity(environment, key_seed=os.urandom(32))
         self._machine = await self._fleet.start(source, identity, tenancy, boot_as=boot_as)
         self._machine.on_stall = self._machine.on_damage = self._on_full_disk
         self.require_wanted()
-        return self._machine.guest
+        guest = self._machine.guest
+        if boot_as:
+            await services.await_boot(guest, self.transcript)
+        return guest
 
     def guest_at(self, source: Checkpoint) -> Guest | None:
         """Its guest, if that was last started from or saved as `source`."""

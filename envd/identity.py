@@ -4,24 +4,23 @@ import contextlib
 import fcntl
 import functools
 import os
+import signal
 import struct
-import time
 
 import msgspec
 
-from envd import wire
-from envd.libc import checked, libc
+from envd import clock, journal, wire
 
 # On a tmpfs, so that a restarted envd still knows its sandbox and a cold boot does not.
 # Services that are older than their sandbox read their variables from it.
 _SAVED = "/run/envd/identity"
 _MACHINE_ID = "/run/envd/machine-id"  # Mounted on /etc/machine-id.
-_BOOT_ID = "/run/envd/boot_id"
-_KERNEL_BOOT_ID = "/proc/sys/kernel/random/boot_id"
+_BOOT_ID = "/run/envd/boot_id"  # Mounted on the kernel's.
+_HOST_KEY = "/run/ssh-host-key"
 _RNDADDENTROPY, _RNDRESEEDCRNG = 0x40085203, 0x5207
-_MS_BIND = 4096
 
 _current = wire.Identity()
+_may_be_a_copy = False
 
 
 def current() -> wire.Identity:
@@ -34,26 +33,32 @@ def load_saved() -> None:
         _current = msgspec.json.decode(file.read(), type=wire.Identity)
 
 
+def expect_copies() -> None:
+    """The guest is about to be saved."""
+    global _may_be_a_copy
+    _may_be_a_copy = True
+    clock.prepare()
+    journal.prepare()
+
+
 def assume(request: wire.Init) -> None:
-    global _current
-    set_clock(request.time_ns)
+    global _current, _may_be_a_copy
+    clock.set_time(request.time_ns)
     _reseed(request.entropy)
     previous, _current = _current, request.identity
     # A full or rearranged filesystem must not keep a sandbox from resuming.
+    same_sandbox = previous.sandbox_id == _current.sandbox_id != ""
+    if _current.host_key and not same_sandbox:
+        with contextlib.suppress(OSError, ValueError):
+            _install(_current.host_key)
     with contextlib.suppress(OSError):
         _write(_SAVED, msgspec.json.encode(_current))
-    if previous.sandbox_id == _current.sandbox_id != "":
-        return
-    with contextlib.suppress(OSError):
-        _write(_MACHINE_ID, os.urandom(16).hex().encode() + b"\n")
-    # The kernel draws its boot id at the first read, so only a sandbox's copies inherit one.
-    if previous.sandbox_id:
+    # A VM that was booted, or got its ids in the warm pool, has no need of new ones.
+    inherited = not same_sandbox and (_may_be_a_copy or previous.sandbox_id)
+    _may_be_a_copy = False
+    if inherited:
         with contextlib.suppress(OSError):
-            _replace_boot_id()
-
-
-def set_clock(time_ns: int) -> None:
-    time.clock_settime_ns(time.CLOCK_REALTIME, time_ns)
+            _renew_ids()
 
 
 def _reseed(entropy: bytes) -> None:
@@ -62,21 +67,31 @@ def _reseed(entropy: bytes) -> None:
     fcntl.ioctl(pool, _RNDRESEEDCRNG)
 
 
-def _replace_boot_id() -> None:
-    with open("/proc/sys/kernel/random/uuid", "rb") as source:
-        _write(_BOOT_ID, source.read())
-    if not os.path.samefile(_BOOT_ID, _KERNEL_BOOT_ID):
-        checked(libc.mount(_BOOT_ID.encode(), _KERNEL_BOOT_ID.encode(), None, _MS_BIND, None))
+def _renew_ids() -> None:
+    _write(_MACHINE_ID, os.urandom(16).hex().encode() + b"\n")
+    _write(_BOOT_ID, os.pread(_opened("/proc/sys/kernel/random/uuid", os.O_RDONLY), 64, 0))
+    journal.renew()
 
 
-def _write(path: str, content: bytes) -> None:
-    fd = _opened(path)
+def _install(key: wire.HostKey) -> None:
+    _write(_HOST_KEY, key.private.encode(), 0o600)
+    _write(f"{_HOST_KEY}.pub", key.public.encode())
+    # One that is running has read the old key.
+    if os.access("/run/sshd.pid", os.F_OK):
+        with open("/run/sshd.pid", "rb") as file:
+            pid = int(file.read())
+        if os.readlink(f"/proc/{pid}/exe").endswith("/sshd"):
+            os.kill(pid, signal.SIGHUP)
+
+
+def _write(path: str, content: bytes, mode: int = 0o644) -> None:
+    fd = _opened(path, mode=mode)
     os.pwrite(fd, content, 0)
     if os.lseek(fd, 0, os.SEEK_END) > len(content):
         os.ftruncate(fd, len(content))
 
 
 @functools.cache
-def _opened(path: str) -> int:
+def _opened(path: str, flags: int = os.O_WRONLY | os.O_CREAT, mode: int = 0o644) -> int:
     """Kept open, so that a restored guest touches as little of its memory as it can."""
-    return os.open(path, os.O_WRONLY | os.O_CREAT, 0o644)
+    return os.open(path, flags, mode)

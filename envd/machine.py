@@ -2,16 +2,17 @@
 
 import os
 
-from envd import identity, memory, wire
+from envd import clock, identity, memory, wire
 from envd.connection import Connection
 
 
 def set_clock(request: wire.SetClock, _connection: Connection) -> wire.Done:
-    identity.set_clock(request.time_ns)
+    clock.set_time(request.time_ns)
     return wire.Done()
 
 
 def sync(_request: wire.Sync, _connection: Connection) -> wire.Done:
+    identity.expect_copies()
     os.sync()
     return wire.Done()
 

@@ -15,7 +15,8 @@ from collections.abc import Mapping, Sequence
 from envd.accounts import Account
 from envd.libc import checked, libc
 
-WORKLOAD_CGROUP = "/sys/fs/cgroup/workload"
+WORKLOAD_CGROUP = "/sys/fs/cgroup/system.slice"  # Commands share its limit with systemd's services.
+_COMMANDS_CGROUP = f"{WORKLOAD_CGROUP}/commands"
 _BUSYBOX = "/.runtime/bin/busybox"
 _BASH = "/.runtime/bin/bash"
 _RESETIDS, _SETSIGDEF, _SETSIGMASK, _SETSID, _SETCGROUP = 0x01, 0x04, 0x08, 0x80, 0x100
@@ -78,7 +79,7 @@ def _strings(items: Sequence[str]) -> "ctypes.Array[ctypes.c_char_p]":
 
 def _attributes() -> object:
     try:
-        return _attributes_for(os.stat(WORKLOAD_CGROUP).st_ino)
+        return _attributes_for(os.stat(_COMMANDS_CGROUP).st_ino)
     except FileNotFoundError:  # Root may have unmounted or removed it.
         return _attributes_for(None)
 
@@ -89,7 +90,7 @@ def _attributes_for(cgroup_inode: int | None) -> object:
     libc.posix_spawnattr_init(attributes)
     libc.posix_spawnattr_setsigdefault(attributes, b"\xff" * 128)  # Python ignores SIGPIPE.
     if cgroup_inode is not None:
-        libc.posix_spawnattr_setcgroup_np(attributes, os.open(WORKLOAD_CGROUP, os.O_DIRECTORY))
+        libc.posix_spawnattr_setcgroup_np(attributes, os.open(_COMMANDS_CGROUP, os.O_DIRECTORY))
         flags |= _SETCGROUP
     libc.posix_spawnattr_setflags(attributes, flags)
     return attributes

@@ -41,11 +41,19 @@ class Greeting(Message, frozen=True):
     operations: list[str]
 
 
+class HostKey(msgspec.Struct, frozen=True):
+    """For sshd, as the content of its two files."""
+
+    private: str
+    public: str
+
+
 class Identity(msgspec.Struct, frozen=True):
     sandbox_id: str = ""
     variables: dict[str, str] = {}
     user: str = "root"
     workdir: str = ""
+    host_key: HostKey | None = None
 
 
 class Init(Message, frozen=True):

@@ -14,17 +14,17 @@ hostname e2b.local
 printf '127.0.0.1 localhost\n127.0.1.1 e2b.local\n::1 localhost ip6-localhost\n' > /etc/hosts
 printf 'nameserver 169.254.0.22\nsearch .\n' > /etc/resolv.conf
 
-has() { PATH=$inherited_path type "$1" &> /dev/null; }
+has() { PATH=$inherited_path:/usr/sbin:/sbin type "$1" &> /dev/null; }
 
 # Each is a program, and the package that has it if that has another name.
 install_missing() {
     local wanted missing=()
-    for wanted in bash sudo curl git less jq socat "$@"; do
+    for wanted in bash sudo curl git less jq socat iptables nft:nftables fusermount3:fuse3 "$@"; do
         has "${wanted%:*}" || missing+=("${wanted#*:}")
     done
     [ ${#missing[@]} != 0 ] || return 0
     echo "Installing ${missing[*]}"
-    PATH=$inherited_path install_packages "${missing[@]}" ||
+    PATH=$inherited_path:/usr/sbin:/sbin install_packages "${missing[@]}" ||
         echo "Could not install ${missing[*]}; going on without. Build with skip_cache to try again"
 }
 
@@ -35,16 +35,20 @@ if has apt-get; then
                 -o Dpkg::Use-Pty=0 "$@" > /dev/null &&
             apt-get clean
     }
-    install_missing ss:iproute2 pgrep:procps update-ca-certificates:ca-certificates
+    install_missing systemctl:systemd reboot:systemd-sysv sshd:openssh-server mount.nfs:nfs-common \
+        ping:iputils-ping ss:iproute2 pgrep:procps update-ca-certificates:ca-certificates
 elif has apk; then
     install_packages() { apk add --no-cache --quiet "$@"; }
-    install_missing ss:iproute2 update-ca-certificates:ca-certificates
+    install_missing sshd:openssh mount.nfs:nfs-utils ss:iproute2 \
+        update-ca-certificates:ca-certificates
 elif has dnf; then
     install_packages() { dnf install -y -q "$@"; }
-    install_missing ss:iproute pgrep:procps-ng
+    install_missing systemctl:systemd sshd:openssh-server mount.nfs:nfs-utils ping:iputils \
+        ss:iproute pgrep:procps-ng
 elif has pacman; then
     install_packages() { pacman -Sy --noconfirm --needed "$@"; }
-    install_missing ss:iproute2 pgrep:procps-ng
+    install_missing systemctl:systemd sshd:openssh mount.nfs:nfs-utils ping:iputils ss:iproute2 \
+        pgrep:procps-ng
 fi
 
 # What is still missing comes from the runtime drive.
@@ -55,7 +59,7 @@ has ls || busybox --install -s /bin
 echo 'user ALL=(ALL:ALL) NOPASSWD: ALL' > /etc/sudoers.d/user
 chmod 440 /etc/sudoers.d/user
 # pip and npm install globally as `user`.
-chmod -R a+rwX /usr/local /code
+chmod -R 777 /usr/local /code
 
 # Every command is a login shell, whose profile would drop the PATH that the image or ENV sets.
 touch /etc/profile

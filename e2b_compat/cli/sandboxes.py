@@ -4,7 +4,7 @@ import json
 from argparse import Namespace
 from typing import Any
 
-from e2b_compat.cli.operator import Operator, minute, show
+from e2b_compat.cli.operator import Operator, minute, segment, show
 from e2b_compat.cli.parsing import Commands, add_command, add_group
 from e2b_compat.cli.tables import print_table
 from e2b_compat.settings import Settings
@@ -29,6 +29,12 @@ def add_commands(commands: Commands) -> None:
         parser.add_argument("sandbox_id", metavar="SANDBOX_ID")
     kill = add_command(group, "kill", _kill, "end sandboxes, and delete their files")
     kill.add_argument("sandbox_ids", nargs="+", metavar="SANDBOX_ID")
+    publish = add_command(commands, "publish", _publish, "share a template with every team")
+    publish.add_argument("template", metavar="TEMPLATE")
+    publish.add_argument("name", metavar="NAME", nargs="?", help="if not the template's own")
+    publish.add_argument("--team", default="default", help="whose template it is")
+    unpublish = add_command(commands, "unpublish", _unpublish, "stop sharing one", json=False)
+    unpublish.add_argument("name", metavar="NAME")
 
 
 def _list(settings: Settings, arguments: Namespace) -> None:
@@ -96,7 +102,7 @@ def _templates(settings: Settings, arguments: Namespace) -> None:
         return {
             "name": ", ".join(each["aliases"]),
             "id": each["templateID"],
-            "team": each["team"] or "(built in)",
+            "team": each["team"] or ("(built in)" if each["isDefault"] else "(shared)"),
             "status": each["buildStatus"],
             "cpus": each["cpuCount"],
             "mib": each["memoryMB"],
@@ -106,6 +112,17 @@ def _templates(settings: Settings, arguments: Namespace) -> None:
     operator = Operator(settings)
     built_in = [{"team": None, **each} for each in operator.client.get("/default-templates")]
     show(arguments, [*built_in, *operator.listed("/v2/templates", arguments.team)], row)
+
+
+def _publish(settings: Settings, arguments: Namespace) -> None:
+    path = f"/shared-templates/{segment(arguments.name or arguments.template)}"
+    body = {"team": arguments.team, "template": arguments.template}
+    published = Operator(settings).call("PUT", path, body)
+    show(arguments, [published], lambda each: each | {"tags": ", ".join(each["tags"])})
+
+
+def _unpublish(settings: Settings, arguments: Namespace) -> None:
+    Operator(settings).call("DELETE", f"/shared-templates/{segment(arguments.name)}")
 
 
 def _snapshots(settings: Settings, arguments: Namespace) -> None:

@@ -1,14 +1,15 @@
 """The body that starts a build, and what it means to the engine."""
 
+import contextlib
 import re
 from typing import Annotated
 
 import msgspec
 from msgspec import Meta, field
 
-from e2b_compat.built_ins import image_setup
+from e2b_compat.built_ins import build_ending, image_setup
 from e2b_compat.http.errors import ApiError, Unsupported
-from engine import Reference, build_tasks, plans
+from engine import InvalidRequest, Reference, build_tasks, plans
 
 MAX_STEPS = 500
 LABEL = "[0-9a-f]{64}"
@@ -89,18 +90,43 @@ class StartBuild(msgspec.Struct, rename="camel"):
 
     def plan(self) -> plans.BuildPlan:
         steps = [step.planned(number) for number, step in enumerate(self.steps or [], 1)]
-        commands = self.start_cmd or "", self.ready_cmd or ""
-        return plans.BuildPlan(self._base(), steps, bool(self.force), *commands)
+        image, steps = _with_arguments(self.from_image or "", steps)
+        commands = self.start_cmd or "", self.ready_cmd or "", build_ending()
+        return plans.BuildPlan(self._base(image), steps, bool(self.force), *commands)
 
-    def _base(self) -> plans.Image | str:
+    def _base(self, image: str) -> plans.Image | str:
         if self.from_template and not self.from_image:
             if Reference.parse(self.from_template).name == "mcp-gateway":
                 raise Unsupported("Failed to start MCP gateway: mcp")
             return self.from_template
         if self.from_template or not self.from_image:
             raise ApiError(400, "exactly one of fromImage and fromTemplate must be given")
-        name = plans.ImageName.parse(self.from_image)
+        name = plans.ImageName.parse(image)
         if name.registry == plans.DOCKER_HUB and name.repository in _BUILT_IN_IMAGES:
             return _BUILT_IN_IMAGES[name.repository]
         login = self.from_image_registry.login() if self.from_image_registry else None
         return plans.Image(name, login, "user", image_setup())
+
+
+def _with_arguments(image: str, steps: list[plans.Step]) -> tuple[str, list[plans.Step]]:
+    """Expand FROM. Clients send each ARG as an ENV, so a name's first value is its global one.
+
+    A later `ARG NAME`, which brings that value into the build, arrives as an empty one.
+    """
+    wanted = set(re.findall(r"\$\{?(\w+)", image))
+    if not wanted:
+        return image, steps
+    arguments: dict[str, str] = {}
+    expand, kept = plans.Expander(arguments), []
+    for step in steps:
+        if isinstance(step.action, plans.SetVariables):
+            pairs = [
+                (name, value)
+                for name, value in step.action.pairs
+                if value or not (name in wanted and name in arguments)
+            ]
+            with contextlib.suppress(InvalidRequest):  # It is the step that then fails.
+                arguments |= {name: expand(value) for name, value in pairs if name not in arguments}
+            step = step._replace(action=plans.SetVariables(pairs))
+        kept.append(step)
+    return plans.expand(image, arguments), kept

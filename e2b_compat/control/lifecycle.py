@@ -7,13 +7,13 @@ import msgspec
 from msgspec import Meta, field
 from starlette.responses import Response
 
-from e2b_compat.control import idempotency
+from e2b_compat.control import idempotency, missing_templates
 from e2b_compat.control.call import Call
 from e2b_compat.control.creation import MAX_TIMEOUT_S, NewSandbox, Retention
 from e2b_compat.control.views import connection_view, detail_view
 from e2b_compat.http.bodies import JsonResponse
 from e2b_compat.http.errors import ApiError, as_api_error
-from engine import EngineError, OnTimeout, Sandbox, SandboxPaused, SandboxRecord
+from engine import EngineError, OnTimeout, Sandbox, SandboxPaused, SandboxRecord, TemplateMissing
 
 MAX_FORKS = 100
 _TIMEOUT_S, _OLD_TIMEOUT_S = 300, 15
@@ -66,9 +66,13 @@ async def create(call: Call) -> Response:
         raise
 
     async def make() -> SandboxRecord:
-        sandbox = await call.services.engine.sandboxes.create(
-            call.team, body.template, options, vcpus=body.cpu_count, memory_mib=body.memory_mb
-        )
+        try:
+            sandbox = await call.services.engine.sandboxes.create(
+                call.team, body.template, options, vcpus=body.cpu_count, memory_mib=body.memory_mb
+            )
+        except TemplateMissing as error:
+            call.note_gap("missing template", error.name)
+            raise ApiError(404, missing_templates.explained(error)) from None
         return sandbox.record
 
     key = call.request.headers.get("idempotency-key")

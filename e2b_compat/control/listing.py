@@ -35,7 +35,7 @@ async def list_sandboxes(call: Call) -> Response:
         reference = Reference.parse(query["template"])
         if reference.tag:
             raise ApiError(400, "the template filter takes an id or a name, without a tag")
-        template = call.services.engine.catalog.find(call.team, reference)
+        template = call.services.engine.catalog.visible(call.team, reference)
         records = (record for record in records if template and record.template_id == template.id)
     chosen, headers = take(call.request, records, _place)
     return JsonResponse(_views(call, chosen), headers=headers)

@@ -1,4 +1,4 @@
-"""Routes for the operator: teams, keys and the disk. No team's key opens them."""
+"""Routes for the operator: teams, keys, shared templates and the disk. No team's key opens them."""
 
 import time
 from typing import Annotated
@@ -33,6 +33,11 @@ class NewTeam(TeamLimits, kw_only=True):
 class NewKey(msgspec.Struct, forbid_unknown_fields=True):
     team: str
     label: Annotated[str, Meta(max_length=100)] = ""
+
+
+class Publication(msgspec.Struct, forbid_unknown_fields=True):
+    team: str
+    template: str
 
 
 class Prune(msgspec.Struct, forbid_unknown_fields=True):
@@ -77,6 +82,19 @@ async def revoke_key(call: Call) -> Response:
         await call.services.publish()  # If it was the key that `env` prints, that gets a new one.
 
     await call.services.tasks.complete(work())
+    return Response(status_code=204)
+
+
+async def publish(call: Call) -> Response:
+    body, services = call.body(Publication), call.services
+    template = await services.engine.sharing.publish(
+        services.teams.require(body.team), body.template, call.path_parameter("name")
+    )
+    return JsonResponse({"name": template.name, "id": template.id, "tags": sorted(template.builds)})
+
+
+async def unpublish(call: Call) -> Response:
+    await call.services.engine.sharing.withdraw(call.path_parameter("name"))
     return Response(status_code=204)
 
 

@@ -96,6 +96,8 @@ OPERATOR_ROUTES: list[tuple[str, str, Handler]] = [
     ("GET", "/operator/keys", operator.list_keys),
     ("POST", "/operator/keys", operator.create_key),
     ("DELETE", "/operator/keys/{key}", operator.revoke_key),
+    ("PUT", "/operator/shared-templates/{name}", operator.publish),
+    ("DELETE", "/operator/shared-templates/{name}", operator.unpublish),
     ("GET", "/operator/metrics-key", operator.metrics_key),
     ("GET", "/operator/disk", operator.disk),
     ("POST", "/operator/prune", operator.prune),

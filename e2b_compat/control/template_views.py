@@ -4,18 +4,19 @@ import collections
 
 from e2b_compat.control.views import ENVD_VERSION
 from e2b_compat.http.bodies import timestamp
-from engine import BUILT_IN, DEFAULT_TAG, Build, Engine, JobRecord, JobStatus, Template
+from engine import BUILT_IN, DEFAULT_TAG, SHARED, Build, Engine, JobRecord, JobStatus, Template
 
 View = dict[str, object]
 
 
 def names_view(template: Template) -> View:
     aliases = [template.name] if template.name else []
+    public = template.owner in (BUILT_IN, SHARED)
     return {
         "templateID": template.id,
-        "public": template.owner == BUILT_IN,
+        "public": public,
         "aliases": aliases,
-        "names": [f"{template.owner}/{each}" if template.owner else each for each in aliases],
+        "names": [each if public else f"{template.owner}/{each}" for each in aliases],
     }
 
 
@@ -77,7 +78,7 @@ class TemplateViews:
 
     def _common(self, template: Template, jobs: list[JobRecord]) -> View:
         latest = [job for job in jobs if DEFAULT_TAG in job.tags] or jobs
-        spawns = self._spawns.get(template.id) if template.owner else None
+        spawns = None if template.owner in (BUILT_IN, SHARED) else self._spawns.get(template.id)
         changes = [template.created_at, *(job.updated_at for job in jobs)]
         return names_view(template) | {
             "createdAt": timestamp(template.created_at),

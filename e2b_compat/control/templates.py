@@ -9,7 +9,7 @@ from e2b_compat.control.template_views import TemplateViews, names_view
 from e2b_compat.http.bodies import JsonResponse
 from e2b_compat.http.errors import ApiError, Unsupported
 from e2b_compat.http.requests import list_parameter
-from engine import BUILT_IN, JobRecord, JobStatus, Template
+from engine import BUILT_IN, SHARED, JobRecord, JobStatus, Template
 
 
 class UpdateTemplate(msgspec.Struct):
@@ -31,6 +31,7 @@ async def list_built_in(call: Call) -> Response:
     engine = call.services.engine
     served = engine.built_ins.readiness()
     templates = [each for each in engine.catalog.templates(BUILT_IN) if each.name in served]
+    templates += engine.catalog.templates(SHARED)
     return JsonResponse(list(map(_views(call).listed, templates)))
 
 
@@ -72,7 +73,7 @@ async def list_builds(call: Call) -> Response:
 async def update(call: Call) -> Response:
     template = call.template()
     if call.body(UpdateTemplate).public:
-        raise Unsupported("Publishing a template to other teams")
+        raise Unsupported("Publishing a template without the operator")
     return JsonResponse(names_view(template))
 
 

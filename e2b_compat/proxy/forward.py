@@ -53,6 +53,8 @@ async def serve_port(
     # The interpreter's own service checks nothing, and its clients send the token only here.
     if port == _INTERPRETER_PORT and request.scope["path"].rstrip("/").endswith("/execute"):
         authorize(request, services.credentials.access_token(sandbox.id))
+    if ingress.public and port in sandbox.record.environment.guarded_ports:
+        authorize(request, services.credentials.access_token(sandbox.id))
     if request.method == "CONNECT":
         raise ApiError(405, "CONNECT is not proxied")
     guest = await reach(services, sandbox)

@@ -51,12 +51,15 @@ class Job:
         base = plan.base if isinstance(plan.base, str) else plan.base.name
         self.log.begin("base", f"FROM {base}")
         await bases.lay(stack, plan.base)
+        as_it_was = stack.top if isinstance(plan.base, str) else None
         for number, step in enumerate(plan.steps, 1):
             self.log.begin(str(number), f"[{number}/{len(plan.steps)}] {step.title}")
             stack.force = stack.force or step.force
             await steps.apply(stack, step.action)
             await failpoint("build.stepped")
         self.log.begin("finalize", "Booting the template, to save its memory")
+        if plan.ending and stack.top is not as_it_was:
+            await steps.end(stack, plan.ending)
         if self.record.min_free_disk_mib:
             await steps.make_room(stack, self.record.min_free_disk_mib)
         environment = stack.environment
@@ -76,6 +79,6 @@ class Job:
             ceiling=self.record.ceiling,
             furnishing=stack.furnishing,
         )
-        booted = await bases.booter.boot(stack.bench, build, build.shape)
+        booted = await bases.booter.boot(stack.bench, build, build.shape, self.record.template_id)
         key = bases.booter.key(build.shape)
         return replace(build, booted={key: booted.id}, tagged_at=time.time())

@@ -1,29 +1,24 @@
 """What a build is asked to do."""
 
 import re
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import msgspec
 
+from engine.builds.expansion import MAX_VARIABLE_BYTES as MAX_VARIABLE_BYTES
+from engine.builds.expansion import Expander as Expander
+from engine.builds.expansion import expand as expand
 from engine.errors import InvalidRequest
 from envd.build_tasks import AwsKeys, Password
 
 DOCKER_HUB = "docker.io"
 MAX_VARIABLES_BYTES = 512 * 1024
-MAX_VARIABLE_BYTES = 128 * 1024 - 2  # The kernel's limit, less "=" and NUL.
 REGISTRY = r"[a-zA-Z0-9](?:[a-zA-Z0-9.-]*[a-zA-Z0-9])?(?::[0-9]{1,5})?"
 _COMPONENT = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
 _IMAGE = re.compile(
     rf"({_COMPONENT}(?:/{_COMPONENT})*)(:\w[\w.-]{{0,127}})?(@sha256:[0-9a-f]{{64}})?", re.ASCII
 )
 _MAX_IMAGE_CHARS = 500
-_EXPANSION = re.compile(r"\\\$|\$([A-Za-z_]\w*)|\$\{([A-Za-z_]\w*)(?::([-+])([^{}]*))?\}", re.ASCII)
-_LOGIN_VARIABLES = {
-    "PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
-    "HOME": "/root",
-    "USER": "root",
-}
 
 
 class ImageName(NamedTuple):
@@ -102,24 +97,7 @@ class BuildPlan(NamedTuple):
     force: bool = False
     start: str = ""
     ready: str = ""
-
-
-def expand(value: str, variables: Mapping[str, str]) -> str:
-    """Replace `$A`, `${A}`, `${A:-x}` and `${A:+x}`, as a Dockerfile's ENV does. Nothing runs."""
-    length = 0
-
-    def replacement(match: re.Match[str]) -> str:
-        nonlocal length
-        name, operator = match[1] or match[2], match[3]
-        text = variables.get(name, _LOGIN_VARIABLES.get(name, "")) if name else "$"
-        if operator and (operator == "+") == bool(text):
-            text = expand(match[4], variables)
-        length += len(text)
-        if length > MAX_VARIABLE_BYTES:
-            raise InvalidRequest(f"a variable is over the limit of {MAX_VARIABLE_BYTES} bytes")
-        return text
-
-    return _EXPANSION.sub(replacement, value)
+    ending: str = ""  # Run as root after the steps, if they or the base made a new disk.
 
 
 def checked_variables(variables: dict[str, str], what: str) -> dict[str, str]:

@@ -7,6 +7,7 @@ import posixpath
 from msgspec.structs import replace
 
 from engine.builds import builder
+from engine.builds.expansion import Expander
 from engine.builds.plans import (
     Action,
     CopyFiles,
@@ -15,11 +16,11 @@ from engine.builds.plans import (
     SetVariables,
     SetWorkdir,
     checked_variables,
-    expand,
 )
 from engine.builds.stack import Stack
 from engine.errors import GuestRefusal, StepFailed
 from engine.guest import scripts
+from engine.records import Environment
 from engine.store import files
 from engine.store.manifest import DISK
 from envd import build_tasks, wire
@@ -29,16 +30,12 @@ _METADATA_SHARE = 1 / 16  # Of a disk's growth, generously.
 
 async def apply(stack: Stack, action: Action) -> None:
     environment = stack.environment
+    action = _expanded(action, environment)
     if isinstance(action, SetVariables):
-        added = {name: expand(value, environment.variables) for name, value in action.pairs}
-        variables = checked_variables(environment.variables | added, "ENV")
+        variables = checked_variables(environment.variables | dict(action.pairs), "ENV")
         stack.environment = replace(environment, variables=variables)
+        await asyncio.sleep(0)  # Hundreds in a row must not hold up the server.
         return
-    if isinstance(action, SetWorkdir):
-        path = posixpath.join(
-            environment.workdir or "/", expand(action.path, environment.variables)
-        )
-        action = SetWorkdir("/" + posixpath.normpath(path).lstrip("/"))
     context = (environment.user, environment.workdir, environment.variables)
     layer, cached = await stack.push((context, action), lambda: _perform(stack, action))
     if cached:
@@ -47,6 +44,29 @@ async def apply(stack: Stack, action: Action) -> None:
         stack.environment = replace(environment, workdir=action.path)
     elif isinstance(action, SetUser):
         stack.environment = replace(environment, user=layer.user)
+
+
+async def end(stack: Stack, script: str) -> None:
+    async def work() -> None:
+        await scripts.run_own(await stack.guest(), script)
+
+    await stack.push(script, work)
+
+
+def _expanded(action: Action, environment: Environment) -> Action:
+    expand = Expander(environment.variables)
+    match action:
+        case SetVariables():
+            return SetVariables([(expand(name), expand(value)) for name, value in action.pairs])
+        case SetWorkdir():
+            path = posixpath.join(environment.workdir or "/", expand(action.path))
+            return SetWorkdir("/" + posixpath.normpath(path).lstrip("/"))
+        case SetUser():
+            return SetUser(expand(action.name))
+        case CopyFiles():  # The client has already found the source's files.
+            destination, owner = expand(action.destination), expand(action.owner)
+            return replace(action, destination=destination, owner=owner)
+    return action  # A command's shell does its own.
 
 
 async def _perform(
@@ -67,7 +87,7 @@ async def _perform(
         case CopyFiles():
             await _copy(stack, action)
         case SetUser():
-            task = build_tasks.AddUser(expand(action.name, environment.variables))
+            task = build_tasks.AddUser(action.name)
             return await builder.perform(await stack.guest(), task, bench.transcript)
         case SetWorkdir():
             guest = await stack.guest()
@@ -84,7 +104,7 @@ async def _copy(stack: Stack, action: CopyFiles) -> None:
     archive = stack.cache.upload(bench.owner, action.upload)
     task = build_tasks.Copy(
         action.source,
-        expand(action.destination, environment.variables),
+        action.destination,
         action.owner,
         action.mode,
         environment.user,

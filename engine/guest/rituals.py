@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from engine.egress import guest_trust
 from engine.errors import EngineError, GuestUnavailable, HostError
+from engine.guest import host_keys
 from engine.guest.client import Guest, within
 from engine.records import Environment
 from envd import wire
@@ -18,10 +19,15 @@ _SYNC_TIMEOUT_S = 30
 
 
 def identity(
-    environment: Environment, sandbox_id: str = "", extra: Mapping[str, str] | None = None
+    environment: Environment,
+    sandbox_id: str = "",
+    extra: Mapping[str, str] | None = None,
+    key_seed: bytes | None = None,
 ) -> wire.Identity:
-    variables = {**guest_trust.VARIABLES, **environment.variables, **(extra or {})}
-    return wire.Identity(sandbox_id, variables, environment.user, environment.workdir)
+    variables = {"SHELL": "/bin/bash", **guest_trust.VARIABLES}
+    variables |= {**environment.variables, **(extra or {})}
+    host_key = host_keys.from_seed(key_seed) if key_seed else None
+    return wire.Identity(sandbox_id, variables, environment.user, environment.workdir, host_key)
 
 
 async def introduce(guest: Guest, identity: wire.Identity, timeout_s: float) -> None:

@@ -10,13 +10,21 @@ from engine.guest.scripts import Transcript
 from engine.records import Environment, Launch
 
 READY_TIMEOUT_S = 600
+BOOT_TIMEOUT_S = 180
 _RETRY_S = 1
+_AWAIT_BOOT = "[ ! -d /run/systemd/system ] || systemctl is-system-running --wait > /dev/null || :"
 _DEFAULT_READY = "sleep 20"
 # The usual checks for a port and a process, in an image that lacks their programs.
 _STAND_INS = """
 type ss &> /dev/null || ss() { /.runtime/bin/netstat -tuln | /.runtime/bin/grep -F -- "${*: -1} "; }
 type pgrep &> /dev/null || pgrep() { /.runtime/bin/grep -sl -- "${*: -1}" /proc/[0-9]*/comm | /.runtime/bin/grep .; }
 """  # noqa: E501
+
+
+async def await_boot(guest: Guest, transcript: Transcript, limit_s: float = BOOT_TIMEOUT_S) -> None:
+    """Give systemd, if the disk has it, this long to start the units that are enabled."""
+    if failure := await scripts.run(guest, _AWAIT_BOOT, transcript, workdir="/", timeout_s=limit_s):
+        transcript.say(f"Going on before systemd has started every unit: {failure}", "warn")
 
 
 async def start(guest: Guest, environment: Environment, transcript: Transcript) -> None:

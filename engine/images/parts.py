@@ -10,7 +10,7 @@ import envd
 from engine.architecture import architecture
 from engine.errors import HostError
 from engine.host import tools
-from engine.images import debian
+from engine.images import debian, systemd
 from engine.images.cache import cached, content_key
 from engine.store.manifest import INITRAMFS, KERNEL, RUNTIME
 
@@ -22,6 +22,7 @@ _PACKAGES = (
     "python3-minimal",
     "libpython3-stdlib",
     "python3-msgspec",
+    "kmod",
     # For building templates.
     "ca-certificates",
     "skopeo",
@@ -45,13 +46,14 @@ def build_parts(cache_dir: Path) -> dict[str, Path]:
     """Blocks."""
     tree = guest_packages(cache_dir)
     sources = [Path(__file__), *sorted(_HERE.glob("*.sh")), *sorted(_ENVD.rglob("*.py"))]
+    settings = repr((systemd.FILES, systemd.LINKS))
 
     def build(product: Path) -> None:
         _extract_kernel(tree, product / KERNEL)
         _make_initramfs(tree, product / "staging", product / INITRAMFS)
         _make_runtime_drive(tree, product / "staging", product / RUNTIME)
 
-    key = content_key(tree.parent.name, *(source.read_bytes() for source in sources))
+    key = content_key(tree.parent.name, settings, *(source.read_bytes() for source in sources))
     product = cached(cache_dir, "parts", key, "Building the kernel and runtime drive", build)
     return {name: product / name for name in (KERNEL, INITRAMFS, RUNTIME)}
 
@@ -114,14 +116,18 @@ def _make_runtime_drive(tree: Path, staging: Path, drive: Path) -> None:
     _install_busybox(tree, binaries)
     _install_script("init.sh", staging / "init")
     _install_script("load-module.sh", binaries / "load-module")
+    _install_script("run-envd.sh", binaries / "run-envd")
+    systemd.write_settings(staging / "run")
     shutil.copy(tree / "usr/bin/bash-static", binaries / "bash")
     (staging / "proc").mkdir()
 
     modules = Path(shutil.copytree(tree / "usr/lib/modules", libraries / "modules", symlinks=True))
-    tools.run([binaries / "busybox", "depmod", "-b", staging, next(modules.iterdir()).name])
-
     system = tree / "usr/lib" / architecture().triplet
     shutil.copy(system / architecture().loader, libraries / "ld.so")
+    # Not busybox's, since a guest's own modprobe reads indexes that only kmod writes.
+    depmod = ["--library-path", str(system), "--argv0", "depmod", str(tree / "usr/bin/kmod")]
+    tools.run([libraries / "ld.so", *depmod, "-b", staging, next(modules.iterdir()).name])
+
     for name in _LIBRARIES:
         shutil.copy(system / f"lib{name}", libraries)
     python = (tree / "usr/bin/python3").readlink().name

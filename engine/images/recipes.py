@@ -64,7 +64,8 @@ def build_disk(
         tree = product / "tree"
         report("installing Debian packages")
         lean = [f"--dpkgopt=path-exclude=/usr/share/{name}/*" for name in ("locale", "info")]
-        debian.bootstrap(tree, "apt", recipe.packages, *lean)
+        # The product is synced once, when it is whole.
+        debian.bootstrap(tree, "apt", recipe.packages, *lean, "--dpkgopt=force-unsafe-io")
         (tree / "etc/apt/apt.conf.d/99mmdebstrap").unlink(missing_ok=True)
         if recipe.python_packages:
             report("installing Python packages")
@@ -73,6 +74,7 @@ def build_disk(
                 "install",
                 "--no-cache-dir",
                 "--break-system-packages",
+                "--ignore-installed",
                 "--only-binary=:all:",
             ]
             settings = {**package_tools.pip_variables(), "PIP_CERT": "/run/host-ca.pem"}

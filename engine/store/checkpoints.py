@@ -16,7 +16,7 @@ import msgspec
 from engine.errors import CheckpointUnusable
 from engine.failpoints import failpoint
 from engine.host.volume import Volume
-from engine.records import Shape
+from engine.records import SHARED, Shape
 from engine.store import files
 from engine.store.manifest import DISK, FORMAT_VERSION, Checkpoint, Manifest, Platform
 from engine.store.seals import Seal, SealedFile, check_file, seal_file
@@ -127,6 +127,10 @@ class CheckpointStore:
         for checkpoint_id in garbage:
             await asyncio.to_thread(shutil.rmtree, self._root / checkpoint_id, ignore_errors=True)
 
+    def derive(self, purpose: str) -> bytes:
+        """32 secret bytes, which are the same for as long as the store lasts."""
+        return hmac.digest(self._key, f"derived: {purpose}".encode(), "sha256")
+
     def _sign(self, body: bytes) -> str:
         return hmac.new(self._key, body, "sha256").hexdigest()
 
@@ -139,7 +143,7 @@ class CheckpointStore:
     def _load(self, checkpoint_id: str, owner: str, disk_only: bool) -> Checkpoint:
         directory = self._root / checkpoint_id
         manifest = self._read_manifest(directory / _MANIFEST)
-        if manifest.id != checkpoint_id or manifest.owner not in (owner, ""):
+        if manifest.id != checkpoint_id or manifest.owner not in (owner, "", SHARED):
             raise ValueError("its manifest belongs to another checkpoint or owner")
         seals = dict(manifest.files)
         for name in [DISK] if disk_only else manifest.files:

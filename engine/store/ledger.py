@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Collection, Iterable
 
 from engine.errors import CheckpointUnusable
-from engine.records import SandboxRecord, Template
+from engine.records import SHARED, SandboxRecord, Template
 from engine.store.checkpoints import CheckpointStore
 from engine.store.seals import WINDOW, window_entries
 from engine.store.tables import Tables
@@ -27,7 +27,7 @@ class _Account:
 
 
 class Ledger:
-    """Blocks that an owner's checkpoints share count once, and a built-in template's never."""
+    """Blocks that an owner's checkpoints share count once, and everyone's templates' never."""
 
     def __init__(self, tables: Tables, store: CheckpointStore) -> None:
         self._store = store
@@ -47,7 +47,7 @@ class Ledger:
         for record, step in ((new, 1), (old, -1)):
             if record is None:
                 continue
-            account = self._accounts[record.owner]
+            account = self._accounts[_BUILT_IN if record.owner == SHARED else record.owner]
             for name in _checkpoints(record):
                 account.names[name] += step
                 if not account.names[name]:

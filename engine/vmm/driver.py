@@ -10,8 +10,9 @@ from engine.store.manifest import Checkpoint
 from envd.wire import GUEST_ADDRESS, HOST_ADDRESS
 
 # A panic or a reboot ends the VMM, which the host then notices.
+# With AppArmor, Docker would demand its tools.
 KERNEL_ARGUMENTS = (
-    "quiet panic=-1 cryptomgr.notests=1 transparent_hugepage=madvise "
+    "quiet panic=-1 cryptomgr.notests=1 transparent_hugepage=madvise apparmor=0 "
     f"guest_address={GUEST_ADDRESS} host_address={HOST_ADDRESS}"
 )
 STATE_SIZES = range(1, 16 * 1024 * 1024)

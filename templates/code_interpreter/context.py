@@ -17,7 +17,7 @@ from .link import Link
 
 Emit = Callable[[outputs.Line], Awaitable[None]]
 _IDENTITY = "/run/envd/identity"
-_INHERITED = dict(os.environ)
+_INHERITED = {name: value for name, value in os.environ.items() if name != "NOTIFY_SOCKET"}
 _START_TIMEOUT_S = 300
 _INTERRUPT_PATIENCE_S = 20
 _CHECK_S = 0.25  # How soon a kernel's death, or a client's leaving, is noticed.

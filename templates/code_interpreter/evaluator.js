@@ -3,11 +3,11 @@
 "use strict";
 const fs = require("node:fs");
 const inspector = require("node:inspector/promises");
-const { createRequire, isBuiltin } = require("node:module");
+const { createRequire } = require("node:module");
 const readline = require("node:readline");
-const { pathToFileURL } = require("node:url");
 const util = require("node:util");
 const { Worker } = require("node:worker_threads");
+const { asScript } = require("./modules.js");
 
 const events = fs.openSync(process.argv[2], "w");
 const session = new inspector.Session();
@@ -40,25 +40,6 @@ new Worker(
 ).on("message", () => abandon());
 
 globalThis.require = createRequire(process.cwd() + "/");
-globalThis.__import = async (name) => {
-  if (isBuiltin(name)) return import(name);
-  return import(pathToFileURL(createRequire(process.cwd() + "/").resolve(name)));
-};
-
-const IMPORT = /^([ \t]*)import\s+(?:([\w$\s,*{}]+?)\s*from\s*)?(["'][^"'\n]+["'])[ \t]*;?/gm;
-
-function rewriteImports(code) {
-  return code
-    .replace(IMPORT, (_, indent, clause = "", name) => {
-      const module = `await __import(${name})`;
-      const everything = /\*\s*as\s+([\w$]+)/.exec(clause)?.[1];
-      const main = /^[\w$]+/.exec(clause)?.[0];
-      const named = /\{([^]*)\}/.exec(clause)?.[1].replace(/\s+as\s+/g, ": ") ?? "";
-      const all = everything ? `, ${everything} = ${module}` : "";
-      return `${indent}var {${main ? `default: ${main},` : ""}${named}} = ${module}${all};`;
-    })
-    .replace(/\bawait\s+import\(/g, "await __import(");
-}
 
 async function localValue(remote) {
   const { result: scope } = await session.post("Runtime.evaluate", { expression: "globalThis" });
@@ -72,9 +53,10 @@ async function localValue(remote) {
 }
 
 async function evaluate(code) {
-  const request = { expression: rewriteImports(code), replMode: true, objectGroup: "cell" };
   const abandoned = new Promise((_, reject) => (abandon = () => reject(new Error("Interrupted"))));
   try {
+    const { names } = await session.post("Runtime.globalLexicalScopeNames");
+    const request = { expression: asScript(code, names), replMode: true, objectGroup: "cell" };
     const reply = await Promise.race([session.post("Runtime.evaluate", request), abandoned]);
     const [found] = await localValue(reply.exceptionDetails?.exception ?? reply.result);
     if (reply.exceptionDetails) throw found;

@@ -5,6 +5,7 @@ import contextlib
 import gc
 import json
 import os
+import socket
 import subprocess
 from typing import Any
 
@@ -18,6 +19,7 @@ from .languages import ALIASES, LANGUAGES, kernel_language
 
 PORT = 49999
 _HOME = "/home/user"
+_NOTIFY_SOCKET = "/run/systemd/notify"
 _KEEPALIVE_S = 5
 _HELD_S = 0.25
 _END = json.dumps({"type": "end_of_execution"}) + "\n"
@@ -221,6 +223,11 @@ class Execute(Handler):
             await self._emit({"type": "keepalive"})
 
 
+def _tell_systemd(state: str) -> None:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
+        sock.sendto(state.encode(), _NOTIFY_SOCKET)
+
+
 async def main() -> None:
     for language in ("python", "javascript"):
         _default_context(language)
@@ -235,6 +242,7 @@ async def main() -> None:
     application = Application(routes, log_function=lambda _: None)
     gc.freeze()
     HTTPServer(application, max_body_size=_MAX_BODY_BYTES).listen(PORT, "0.0.0.0")
+    _tell_systemd("READY=1")
     await asyncio.Event().wait()
 
 

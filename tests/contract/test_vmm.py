@@ -200,6 +200,9 @@ def test_a_guest_that_reboots_is_cleaned_up(server, sandbox):
 
 
 def test_a_template_is_built(server):
-    template = Template().from_base_image().run_cmd("echo built > note")
-    build(template.set_start_cmd("touch /dev/shm/started", "test -e /dev/shm/started"), cpu_count=1)
-    assert sh(start(), "cat note; ls /dev/shm") == "built\nstarted"
+    unit = "[Service]\nType=oneshot\nExecStart=touch /dev/shm/%i\n[Install]\nWantedBy=multi-user.target"
+    install = f"echo '{unit}' > /etc/systemd/system/mark@.service; systemctl enable mark@enabled"
+    template = Template().from_base_image().run_cmd(install, user="root")
+    starting = "test -e /dev/shm/enabled && sudo systemctl start mark@started"
+    build(template.set_start_cmd(starting, "test -e /dev/shm/started"), cpu_count=1)
+    assert sh(start(), "ls /dev/shm") == "enabled\nstarted"

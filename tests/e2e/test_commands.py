@@ -207,7 +207,7 @@ def test_a_process_that_thrashes_is_killed_and_said_to_be(server, sandbox):
     hog = """
         import glob, mmap, os
         def workload(name):
-            return open("/sys/fs/cgroup/workload/memory." + name).read().split()
+            return open("/sys/fs/cgroup/system.slice/memory." + name).read().split()
         library = open(max(glob.glob("/usr/lib/*/libnode.so*"), key=os.path.getsize), "rb")
         code = mmap.mmap(library.fileno(), 0, prot=mmap.PROT_READ)
         hoard = b"x" * (int(workload("max")[0]) - len(code) // 2)
@@ -217,7 +217,7 @@ def test_a_process_that_thrashes_is_killed_and_said_to_be(server, sandbox):
     sandbox.files.write("hog.py", textwrap.dedent(hog))
     with pytest.raises(CommandExitException, match=r"(?s)code 137.*ran out of memory"):
         sh(sandbox, "python3 hog.py; exit $?")
-    assert "oom_kill 0" in sandbox.files.read("/sys/fs/cgroup/workload/memory.events")
+    assert "oom_kill 0" in sandbox.files.read("/sys/fs/cgroup/system.slice/memory.events")
     assert re.search(rf"{sandbox.sandbox_id}: Process \d+ .*out of memory", server.log.read_text())
     await_log(server.get, sandbox, "Its memory ran out")
 

@@ -34,23 +34,59 @@ def test_an_image_name_is_refused_or_has_one_safe_form(text):
         assert str(name)[0].isalnum() and str(name).split() == [str(name)]
 
 
-@settings(max_examples=50)
-@given(
-    st.lists(
-        st.sampled_from(
-            ["a", "/", "$A", "${A}", "$B", "${B:-x}", "${A:-x}", "${A:+$A}", "${B:+y}", "\\$"]
-        )
-    )
+NAMES = st.sampled_from(["A", "EMPTY", "UNSET"])
+PATTERNS = st.lists(st.sampled_from(["a", "b", ".", "*", "?", "\\*"]), min_size=1, max_size=4).map(
+    "".join
 )
-def test_variables_expand_as_in_a_shell(parts):
-    value = "".join(parts)
-    printed = subprocess.check_output(["/bin/sh", "-c", f'printf %s "{value}"'], env={"A": "$B"})
-    assert expand(value, {"A": "$B"}) == printed.decode()
+PLAIN = st.sampled_from(["a", "/", ":", "\\$", "${A}", "$A.", "$UNSET."])
+PATTERNED = st.builds("${{A{}{}}}".format, st.sampled_from(["#", "##", "%", "%%"]), PATTERNS)
+REPLACING = st.builds("${{A{}{}/x}}".format, st.sampled_from(["/", "//"]), PATTERNS)
+WORDS = st.recursive(
+    PLAIN | PATTERNED | REPLACING,
+    lambda words: (
+        st.lists(words, max_size=3).map("".join)
+        | st.builds("${{{}{}{}}}".format, NAMES, st.sampled_from([":-", "-", ":+", "+"]), words)
+    ),
+    max_leaves=6,
+)
 
 
-def test_an_expansion_stops_at_the_limit():
+@settings(max_examples=300)
+@given(WORDS, st.text("ab.*$", min_size=1, max_size=8))
+def test_variables_expand_as_in_a_shell(word, value):
+    variables = {"A": value, "EMPTY": ""}
+    printed = subprocess.check_output(["/bin/bash", "-c", f'printf %s "{word}"'], env=variables)
+    assert expand(word, variables) == printed.decode()
+
+
+@given(st.text("${}:-+?#%/\\*A", max_size=12))
+def test_any_text_is_expanded_or_refused(text):
+    with contextlib.suppress(InvalidRequest):
+        assert expand(text, {"A": "a"}) == text or "$" in text
+
+
+def test_what_is_no_substitution_stays_and_a_demanded_variable_is_named():
+    for text in ("$(id) $1 $$ a}/\\n\\\\", "${a.b}", "${A:-x", "${"):
+        assert expand(text, {"A": "a"}) == text
+    assert expand("${A?}${EMPTY?}${A//\\//\\}}", {"A": "a/", "EMPTY": ""}) == "a/a}"
+    with pytest.raises(InvalidRequest, match="EMPTY: give it"):
+        expand("${EMPTY:?give it}", {"EMPTY": ""})
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "$A" * 50_000,
+        "${B-" * 20_000 + "$A" + "}" * 20_000,
+        "${A#*y}" * 9999,
+        "${A//x/$A}",
+        "${A#$A}",
+    ],
+    ids=len,
+)
+def test_an_expansion_stops_at_the_limit(text):
     with pytest.raises(InvalidRequest, match="over the limit"):
-        expand("$A" * 50_000, {"A": "x" * 100_000})
+        expand(text, {"A": "x" * 100_000})
 
 
 @given(st.lists(st.text("abé", max_size=5), min_size=1), st.integers(1, 9))

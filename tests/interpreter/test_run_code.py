@@ -1,6 +1,5 @@
 import asyncio
 import base64
-import zipfile
 
 import pytest
 from e2b import NotFoundException, SandboxException, Template, TimeoutException
@@ -10,6 +9,7 @@ from e2b_compat.check.scenarios import SCENARIOS
 from e2b_compat.check.trial import run
 from tests.support.guest import sh
 from tests.support.waiting import eventually
+from tests.support.wheels import wheel
 
 AWKWARD = 'it\'s "q" \\ $(x) `y` !z\né\u2028'
 
@@ -98,25 +98,8 @@ def test_the_first_plot_imports_nothing_and_has_its_chart(sandbox):
     assert value(sandbox, "sorted(set(sys.modules) - loaded)") == "[]"
 
 
-def test_the_data_stack_is_there_and_pip_adds_to_it(sandbox):
-    modules = (
-        "numpy pandas scipy matplotlib seaborn plotly sklearn PIL sympy openpyxl docx bs4 requests"
-    )
-    assert (
-        value(
-            sandbox, f"from importlib.util import find_spec; all(map(find_spec, {modules.split()}))"
-        )
-        == "True"
-    )
-    make_wheel = """
-        import zipfile
-        with zipfile.ZipFile("tiny-1-py3-none-any.whl", "w") as wheel:
-            wheel.writestr("tiny.py", "NAME = 'tiny'")
-            wheel.writestr("tiny-1.dist-info/METADATA", "Metadata-Version: 2.1\\nName: tiny\\nVersion: 1")
-            wheel.writestr("tiny-1.dist-info/WHEEL", "Wheel-Version: 1.0\\nRoot-Is-Purelib: true")
-            wheel.writestr("tiny-1.dist-info/RECORD", "")
-    """
-    sandbox.run_code(make_wheel)
+def test_pip_adds_packages(sandbox):
+    sandbox.files.write("tiny-1-py3-none-any.whl", wheel("tiny", 1, tiny="NAME = 'tiny'"))
     assert (
         value(
             sandbox, "!pip install -q --no-index ./tiny-1-py3-none-any.whl\nimport tiny; tiny.NAME"
@@ -252,13 +235,7 @@ def test_u06_the_interpreter_outlives_pauses_restarts_and_reboots(server, sandbo
 
 
 def test_u30_a_derived_template_keeps_a_working_interpreter(server, tmp_path):
-    with zipfile.ZipFile(tmp_path / "extra-1-py3-none-any.whl", "w") as wheel:
-        wheel.writestr("extra.py", "ANSWER = 42")
-        wheel.writestr(
-            "extra-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: extra\nVersion: 1"
-        )
-        wheel.writestr("extra-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
-        wheel.writestr("extra-1.dist-info/RECORD", "")
+    (tmp_path / "extra-1-py3-none-any.whl").write_bytes(wheel("extra", 1, extra="ANSWER = 42"))
     template = (
         Template(file_context_path=tmp_path)
         .from_image("e2bdev/code-interpreter:latest")

@@ -66,7 +66,7 @@ def test_no_route_shows_or_touches_another_teams_things(server, internet, sandbo
         else:
             assert not re.search("|".join([*ids.values(), snapshot[:20]]), response.text), route
     for method, route, _ in OPERATOR_ROUTES:
-        path = route.format(team=team[0], key="0")
+        path = route.format(team=team[0], key="0", name="built")
         assert server.request(method, path, headers=theirs).status_code == 401
 
     own = Sandbox.create(

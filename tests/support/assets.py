@@ -82,6 +82,15 @@ def python_client(*requirements):
     )
 
 
+def newest_pip():
+    """Its makers' own, which lacks Debian's patches."""
+
+    def build(product):
+        pip("download", "--dest", product, "pip")
+
+    return next(cached(CACHE, "test-pip", "1", "Fetching pip", build).glob("*.whl"))
+
+
 def npm_client():
     def build(product):
         (product / "package.json").write_text("{}")
@@ -134,6 +143,7 @@ def fetch_clients():
     if os.uname().machine == "x86_64":
         firecracker_dir()
     wheelhouse()
+    newest_pip()
     npm_client()
     for requirements in OLD_CLIENTS:
         python_client(*requirements)
@@ -141,11 +151,11 @@ def fetch_clients():
 
 def fetch_all():
     logging.basicConfig(level=logging.INFO, format="%(message)s")
-    build_parts(CACHE)
     with ThreadPoolExecutor() as pool:
         jobs = [
             pool.submit(engine.build_disk, CACHE, load_recipe(name)) for name in BUILT_IN_TEMPLATES
         ]
+        build_parts(CACHE)
         fetch_clients()
     for job in jobs:
         job.result()

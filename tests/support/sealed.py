@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 from engine.host.syscalls import unshare_network
-from tests.support import host_assets
+from tests.support import host_assets, soak_assets
 from tests.support.assets import fetch_all
 
 
@@ -17,5 +17,9 @@ def seal():
 if __name__ == "__main__":
     fetch_all()
     host_assets.fetch()
+    command = sys.argv[1:]
+    if command[0] == "--soak":
+        del command[0]
+        soak_assets.fetch()
     seal()
-    os.execvp(sys.argv[1], sys.argv[1:])
+    os.execvp(command[0], command)

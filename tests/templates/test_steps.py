@@ -10,20 +10,25 @@ from tests.support.clients import client_environment, output_of
 from tests.support.guest import sh, succeeds
 
 DOCKERFILE = """
-FROM e2bdev/base
-ENV GREETING=hello PATH=/opt/tools:$PATH
-RUN head -c 16 /dev/urandom | base64 > /drawn
-WORKDIR /srv/absent
+ARG IMAGE=base:1
+FROM ${OWNER:-e2bdev}/${IMAGE%:*}
+ARG IMAGE
+ENV GREETING=${IMAGE/base*/hello} PATH=/opt/tools:$PATH WHO=uid-33
+RUN head -c 16 /dev/urandom | base64 > /drawn; mkdir -p /home/user/.cache/tool /usr/local/app /code/app
+WORKDIR /home/user/${PLACE-absent}
 COPY note.txt .
+COPY --chown=${WHO#*-} note.txt /${GREETING:?}
 """
 
 
-def test_u29_a_dockerfile_is_built_and_only_what_changed_is_built_again(server, tmp_path):
+def test_u29_u31_a_dockerfile_is_built_and_only_what_changed_is_built_again(server, tmp_path):
     def built(note, **options):
         (tmp_path / "note.txt").write_text(note)
         log = build(Template(file_context_path=tmp_path).from_dockerfile(DOCKERFILE), **options)
         with start() as sandbox:
-            assert sh(sandbox, "pwd; cat note.txt") == f"/srv/absent\n{note}"
+            assert sh(sandbox, "pwd; cat note.txt") == f"/home/user/absent\n{note}"
+            assert sh(sandbox, "stat -c %u /hello") == "33"
+            sh(sandbox, "mkdir dist ~/.cache/pip /usr/local/app/more /code/app/more")
             assert sh(sandbox, "echo $GREETING $USER $PATH").startswith(
                 "hello user /opt/tools:/usr"
             )
@@ -31,7 +36,7 @@ def test_u29_a_dockerfile_is_built_and_only_what_changed_is_built_again(server, 
 
     _, drawn = built("one")
     # The SDK adds USER and WORKDIR before, and USER after. ENV needs no VM, and has no layer.
-    assert built("one") == (6, drawn)
+    assert built("one") == (7, drawn)
     assert built("two") == (4, drawn)
     cached, drawn_again = built("two", skip_cache=True)
     assert cached == 0 and drawn_again != drawn

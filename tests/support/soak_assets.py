@@ -1,0 +1,68 @@
+"""What only `make soak` downloads."""
+
+import hashlib
+import subprocess
+import sys
+
+import engine
+from e2b_compat.built_ins import load_recipe
+from engine.images import debian
+from engine.images.cache import cached, content_key
+from tests.support.assets import CACHE, REPOSITORY, python_client
+
+FORMAT_1 = "9ca8b96"
+DESKTOP_CLIENTS = ("e2b-desktop", "playwright")
+USE_ARCHIVE = "echo 'deb [trusted=yes] http://packages.test/ ./' > /etc/apt/sources.list"
+_ARCHIVED = (
+    *("docker.io", "docker-cli", "docker-compose", "podman", "aardvark-dns", "passt", "uidmap"),
+    *("systemd", "systemd-sysv", "openssh-server", "sudo", "socat", "curl", "ca-certificates"),
+    *("fuse3", "iptables", "git", "nfs-common", "less", "nftables", "iputils-ping", "jq"),
+    *("iproute2", "procps", "dbus"),
+)
+_BUILD_RELEASE = """
+import pathlib, engine
+from e2b_compat.built_ins import load_recipe
+from engine.images.parts import build_parts
+cache = pathlib.Path("cache").absolute()
+build_parts(cache)
+engine.build_disk(cache, load_recipe("base"))
+"""
+
+
+def debian_archive():
+    """Some of Debian's packages, as the paths and files of a repository."""
+
+    def build(product):
+        keep = f"--extract-hook=sync-out /var/cache/apt/archives {product}"
+        debian.bootstrap("/dev/null", "extract", _ARCHIVED, "--skip=essential/unlink", keep)
+        with (product / "Packages").open("wb") as index:
+            for number, path in enumerate(sorted(product.glob("*.deb"))):
+                data, path = path.read_bytes(), path.rename(product / f"{number}.deb")
+                index.write(subprocess.check_output(["dpkg-deb", "--field", path]))
+                digest = hashlib.sha256(data).hexdigest()
+                index.write(
+                    f"Filename: {path.name}\nSize: {len(data)}\nSHA256: {digest}\n\n".encode()
+                )
+
+    key = content_key(debian.SUITE, *_ARCHIVED)
+    directory = cached(CACHE, "test-archive", key, "Fetching Debian's packages", build)
+    packages = {f"/{path.name}": path.read_bytes() for path in directory.glob("*.deb")}
+    return packages | {"/./Packages": (directory / "Packages").read_bytes()}
+
+
+def release(commit):
+    """That commit's files, with its images in `cache`."""
+
+    def build(product):
+        files = subprocess.check_output(["git", "archive", commit], cwd=REPOSITORY)
+        subprocess.run(["tar", "-x"], input=files, cwd=product, check=True)
+        subprocess.run([sys.executable, "-c", _BUILD_RELEASE], cwd=product, check=True)
+
+    return cached(CACHE, f"test-release-{commit}", "1", f"Building release {commit}", build)
+
+
+def fetch():
+    debian_archive()
+    release(FORMAT_1)
+    python_client(*DESKTOP_CLIENTS)
+    engine.build_disk(CACHE, load_recipe("desktop"))
