@@ -31,7 +31,9 @@ class Stack:
         """A VM is booted only for the first step that is not cached, and serves the rest."""
         # Its own variables are none, since the steps' own change as they go.
         bare = Environment(authority=self.environment.authority)
-        return self.bench.guest_at(self.top) or await self.bench.start(self.top, bare, self.shape)
+        is_booted = self.top.has_memory and self.top.manifest.shape == self.shape
+        boot_as = None if is_booted else self.shape
+        return self.bench.guest_at(self.top) or await self.bench.start(self.top, bare, boot_as)
 
     async def push(
         self, inputs: object, work: Work, *, first: bool = False, memory: bool = False

@@ -32,7 +32,10 @@ fi
 for anchors in /etc/pki/ca-trust/source/anchors /etc/ca-certificates/trust-source/anchors; do
     if [ -d $anchors ]; then cp {_CERTIFICATE} $anchors; update-ca-trust || true; fi
 done
-if [ -d /etc/ssl/certs/java ]; then update-ca-certificates --fresh || true; fi
+if [ -f /etc/ssl/certs/java/cacerts ]; then
+    keytool -J-XX:TieredStopAtLevel=1 -importcert -noprompt -alias "sandbox-egress-$hash" \\
+        -file {_CERTIFICATE} -keystore /etc/ssl/certs/java/cacerts -storepass changeit || true
+fi
 echo 'Defaults env_keep += "{" ".join(VARIABLES)}"' > /etc/sudoers.d/sandbox-egress
 chmod 440 /etc/sudoers.d/sandbox-egress
 """

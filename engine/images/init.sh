@@ -1,7 +1,8 @@
 # PID 1 at first. It sets the guest up, and hands over to systemd if the disk has one.
 # The kernel's command line supplies $guest_address and $host_address.
 export PATH=/.runtime/bin
-mkdir -p /dev/pts /dev/shm
+mkdir -p /dev/pts /dev/shm /dev/mqueue
+mount -t mqueue -o nosuid,nodev,noexec mqueue /dev/mqueue
 mount -t devpts -o gid=5,mode=620,ptmxmode=666 devpts /dev/pts
 mount -t tmpfs -o nosuid,nodev shm /dev/shm
 mount -t tmpfs -o nosuid,nodev,mode=755 run /run

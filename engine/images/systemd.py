@@ -46,8 +46,12 @@ FILES = {
     "systemd/system.conf.d/sandbox.conf": f"[Manager]\nDefaultEnvironment={_VARIABLES}\n",
     # journalctl reads /var only for the current machine id, and each sandbox gets a new one.
     "systemd/journald.conf.d/sandbox.conf": "[Journal]\nStorage=volatile\nRuntimeMaxUse=8M\n",
-    # envd/journal.py kills it.
-    f"{_UNITS}/systemd-journald.service.d/killed.conf": "[Service]\nSuccessExitStatus=SIGKILL\n",
+    # envd/journal.py kills it. Compiling its filters would take most of each start.
+    f"{_UNITS}/systemd-journald.service.d/quick.conf": (
+        "[Service]\nSuccessExitStatus=SIGKILL\nSystemCallFilter=\nRestrictAddressFamilies=\n"
+        "SystemCallArchitectures=\nRestrictNamespaces=no\nRestrictRealtime=no\n"
+        "RestrictSUIDSGID=no\nMemoryDenyWriteExecute=no\nLockPersonality=no\nProtectClock=no\n"
+    ),
     # Their keep-alives would wake an idle guest.
     f"{_UNITS}/systemd-.service.d/sandbox.conf": "[Service]\nWatchdogSec=0\n",
     # Only a reset ends the VMM. A halted guest would seem to run until its timeout.
@@ -72,7 +76,7 @@ _MASKED_UNITS = (
     *("systemd-machine-id-commit.service", "systemd-networkd-wait-online.service", "tmp.mount"),
     *("systemd-journal-flush.service", "systemd-pstore.service", "getty.target"),
     *("kmod-static-nodes.service", "systemd-tmpfiles-setup-dev-early.service"),
-    "systemd-tmpfiles-setup-dev.service",
+    *("systemd-tmpfiles-setup-dev.service", "systemd-remount-fs.service", "run-lock.mount"),
 )
 # Each would cost a boot some time. They start when something asks for them.
 _ON_DEMAND = {

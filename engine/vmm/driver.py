@@ -10,9 +10,9 @@ from engine.store.manifest import Checkpoint
 from envd.wire import GUEST_ADDRESS, HOST_ADDRESS
 
 # A panic or a reboot ends the VMM, which the host then notices.
-# With AppArmor, Docker would demand its tools.
+# Of the security modules, AppArmor would have Docker demand its tools, and BPF slows systemd's start.
 KERNEL_ARGUMENTS = (
-    "quiet panic=-1 cryptomgr.notests=1 transparent_hugepage=madvise apparmor=0 "
+    "quiet panic=-1 cryptomgr.notests=1 transparent_hugepage=madvise lsm=landlock,yama "
     f"guest_address={GUEST_ADDRESS} host_address={HOST_ADDRESS}"
 )
 STATE_SIZES = range(1, 16 * 1024 * 1024)

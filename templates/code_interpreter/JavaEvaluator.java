@@ -1,11 +1,11 @@
 import java.io.BufferedReader;
 import java.io.FileOutputStream;
-import java.io.IOException;
 import java.io.InputStreamReader;
 import java.io.OutputStream;
 import java.io.PrintStream;
 import java.nio.charset.StandardCharsets;
 import java.util.Base64;
+import java.util.Map;
 import java.util.stream.Collectors;
 import jdk.jshell.EvalException;
 import jdk.jshell.JShell;
@@ -16,7 +16,8 @@ import jdk.jshell.SnippetEvent;
 public class JavaEvaluator {
     static PrintStream events;
 
-    public static void main(String[] arguments) throws IOException {
+    public static void main(String[] arguments) throws Exception {
+        System.getenv().forEach(System::setProperty);
         events = new PrintStream(new FileOutputStream(arguments[0]), true);
         var cells = new BufferedReader(new InputStreamReader(System.in));
         System.setOut(stream("stdout"));
@@ -28,9 +29,34 @@ public class JavaEvaluator {
         }
         emit("done");
         for (String line; (line = cells.readLine()) != null; emit("done")) {
-            evaluate(shell, new String(Base64.getDecoder().decode(line), StandardCharsets.UTF_8));
+            var cell = decode(line);
+            if (cell.startsWith("%variable ")) {
+                for (var each : cell.split("\n")) assign(each.split(" ", -1));
+            } else {
+                evaluate(shell, cell);
+            }
         }
         System.exit(0);
+    }
+
+    static String decode(String text) {
+        return new String(Base64.getDecoder().decode(text), StandardCharsets.UTF_8);
+    }
+
+    /** A variable is a system property, as at E2B, and is also put where getenv looks. */
+    @SuppressWarnings("unchecked")
+    static void assign(String[] words) throws ReflectiveOperationException {
+        var backing = System.getenv().getClass().getDeclaredField("m");
+        backing.setAccessible(true);
+        var environment = (Map<String, String>) backing.get(System.getenv());
+        var name = decode(words[1]);
+        if (words.length == 2) {
+            environment.remove(name);
+            System.clearProperty(name);
+        } else {
+            environment.put(name, decode(words[2]));
+            System.setProperty(name, decode(words[2]));
+        }
     }
 
     static void evaluate(JShell shell, String rest) {

@@ -32,7 +32,7 @@ class KernelDied(Exception):
     pass
 
 
-async def _ignore(_line: outputs.Line) -> None:
+async def ignore(_line: outputs.Line) -> None:
     pass
 
 
@@ -46,6 +46,15 @@ class Context:
         self._count = 0
         self._variables: dict[str, str] = {}
         self._from_template = False
+
+    @property
+    def pid(self) -> int | None:
+        """Of its kernel."""
+        return getattr(self._manager and self._manager.provisioner, "pid", None)
+
+    def forget_kernel(self) -> None:
+        """It is replaced before the next cell."""
+        self._close_link()
 
     async def start(self) -> None:
         async with self._turn:
@@ -114,8 +123,6 @@ class Context:
                 client.stop_channels()
             raise KernelDied(f"the {self.language} kernel did not start: {error}") from error
         self._link = Link(client)
-        if self._kernel == "java":
-            self._variables = dict(_INHERITED.items() - identity["variables"].items())
 
     def _close_link(self) -> None:
         link, self._link = self._link, None
@@ -133,12 +140,12 @@ class Context:
             statements.append(_RESEED)
         self._variables = wanted
         if statements:
-            await self._run("\n".join(statements), _ignore, asyncio.Event(), history=False)
+            await self._run("\n".join(statements), ignore, asyncio.Event(), history=False)
 
     async def _run(self, code: str, emit: Emit, abandoned: asyncio.Event, *, history: bool) -> None:
         manager, link = self._manager, self._link
         assert link
-        silent = emit is _ignore and self._kernel == "python"
+        silent = emit is ignore and self._kernel == "python"
         request, interrupting = link.execute(code, silent=silent, history=history), None
         began = False
         try:
@@ -167,6 +174,10 @@ class Context:
                 await self._manager.interrupt_kernel()
             await asyncio.sleep(_INTERRUPT_PATIENCE_S / 4)
         await asyncio.shield(self.stop())
+
+
+def sandbox_variables() -> dict[str, str]:
+    return dict(_identity()["variables"])
 
 
 def _identity() -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What differs between languages: how a kernel starts, and how it is given a variable."""
 
+import base64
 import json
 import shlex
 import sys
@@ -53,10 +54,9 @@ def _r(name: str, value: str | None) -> str:
 
 
 def _java(name: str, value: str | None) -> str:
-    # A JVM cannot change its environment, so these are system properties, as at E2B.
-    if value is None:
-        return f"System.clearProperty({json.dumps(name)});"
-    return f"System.setProperty({json.dumps(name)}, {json.dumps(value)});"
+    # JavaEvaluator reads these lines itself. Compiling a statement for each would take seconds.
+    fields = [name] if value is None else [name, value]
+    return " ".join(["%variable", *(base64.b64encode(each.encode()).decode() for each in fields)])
 
 
 _CONNECT = ["-f", "{connection_file}"]

@@ -13,7 +13,7 @@ from tornado.httpserver import HTTPServer
 from tornado.iostream import StreamClosedError
 from tornado.web import Application, Finish, RequestHandler
 
-from . import outputs
+from . import outputs, spares
 from .context import Context, KernelDied
 from .languages import ALIASES, LANGUAGES, kernel_language
 
@@ -52,7 +52,7 @@ _defaults: dict[str, Context] = {}
 def _default_context(language: str) -> Context:
     kernel = kernel_language(language)
     if kernel not in _defaults or _defaults[kernel].id not in _contexts:
-        _defaults[kernel] = Context(kernel, _HOME)
+        _defaults[kernel] = spares.new_context(kernel, _HOME)
         _contexts[_defaults[kernel].id] = _defaults[kernel]
     return _defaults[kernel]
 
@@ -122,6 +122,7 @@ class WarmUp(Handler):
         await _default_context("python").execute(_WARM_UP, {}, note, asyncio.Event(), counted=False)
         if errors:
             raise self.refusal(500, json.dumps(errors))
+        await spares.prepare(_HOME)
 
 
 class Contexts(Handler):
@@ -130,7 +131,7 @@ class Contexts(Handler):
 
     async def post(self) -> None:
         body = self.body(language=str, cwd=str)
-        context = Context(
+        context = spares.new_context(
             self.language(body["language"]),
             os.path.join(_HOME, body["cwd"]) if body["cwd"] else _HOME,
         )

@@ -11,7 +11,7 @@ UNITS = {
         WatchdogSec=1h
         ExecStart=/bin/sh -c 'mkfifo -m 666 /run/echo; exec cat <> /run/echo'
     """,
-    "daily.timer": "[Timer]\nOnCalendar=2001..2999-*-* 12:00\nPersistent=true\n",
+    "daily.timer": "[Timer]\nOnCalendar=12:00\nPersistent=true\n",
     "daily.service": "[Service]\nExecStart=touch /run/set-off\n",
 }
 

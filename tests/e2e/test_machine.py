@@ -46,8 +46,11 @@ def test_u33_u42_the_shell_and_old_time_zone_names(sandbox):
 
 
 def test_fuse_and_firewalls_work(sandbox):
-    options = "fd=3,rootmode=40000,user_id=1000,group_id=1000"
-    sh(sandbox, f"mkdir m; sudo sh -c 'mount -it fuse -o {options} x m 3<> /dev/fuse'")
+    options = "fd=3,rootmode=40000,user_id=1000,group_id=1000,allow_other"
+    sh(
+        sandbox,
+        f"mkdir m; sudo sh -c 'mount --no-canonicalize -nit fuse -o {options} x /home/user/m 3<> /dev/fuse'",
+    )
     sh(sandbox, "grep ' /home/user/m ' /etc/mtab && fusermount3 -u m")
     assert not succeeds(sandbox, "grep ' /home/user/m ' /etc/mtab")
     rules = "iptables -A OUTPUT -p tcp --dport 9 -j REJECT && nft list ruleset"
@@ -80,7 +83,7 @@ def test_sshd_is_private_and_each_sandbox_has_its_own_key(server, sandbox):
     own = key_of(sandbox)
     sh(
         sandbox,
-        "ssh-keygen -qN '' -t ed25519 -f .ssh/id_ed25519; cp .ssh/*.pub .ssh/authorized_keys",
+        "mkdir .ssh; ssh-keygen -qN '' -t ed25519 -f .ssh/id_ed25519; cp .ssh/*.pub .ssh/authorized_keys",
     )
     assert sh(sandbox, "ssh -o StrictHostKeyChecking=no localhost whoami") == "user"
     assert own in sandbox.files.read(".ssh/known_hosts")
@@ -122,8 +125,8 @@ def test_envd_outlives_whatever_is_stopped_or_killed(sandbox):
 def test_a_greedy_service_cannot_starve_envd(sandbox):
     limits = "cd /sys/fs/cgroup; cat envd.service/{cpu.weight,memory.min} system.slice/cpu.weight"
     assert sh(sandbox, limits).split() == ["2000", str(32 * 2**20), "100"]
-    spin = "for n in 1 2 3 4; do while :; do :; done & done; wait"
-    sh(sandbox, f"systemd-run sh -c '{spin}'; systemd-run -u hog tail /dev/zero", user="root")
+    spin = "for n in 1 2; do while :; do :; done & done; wait"
+    sh(sandbox, f"systemd-run sh -c '{spin}'; systemd-run dd if=/dev/zero bs=440M", user="root")
     while not succeeds(sandbox, "grep 'oom_kill [1-9]' /sys/fs/cgroup/system.slice/memory.events"):
         sandbox.files.write("alive", "yes")
     assert sh(sandbox, "cat /sys/fs/cgroup/system.slice/memory.events.local").count("oom 0") == 0

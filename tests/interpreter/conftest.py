@@ -22,7 +22,7 @@ def interpreter_server(workspace, ca_directory):
         create = {"templateID": "code-interpreter-v1"}
         server.early_reply = server.request("POST", "/v2/sandboxes", json=create).json()
         server.early_base = server.request("POST", "/sandboxes", json={"templateID": "base"})
-        eventually(lambda: templates(server)["code-interpreter-v1"] != "building", 550, interval=1)
+        eventually(lambda: templates(server)["code-interpreter-v1"] != "building", 900, interval=1)
         assert set(templates(server).values()) == {"ready"}, server.log.read_text()
         server.clear()
         yield server

@@ -208,6 +208,31 @@ def test_other_languages_keep_state_through_errors_and_interrupts(
     assert value(sandbox, show, language=language, envs={"A": AWKWARD}) == f"42{AWKWARD}\n"
 
 
+def test_java_and_r_are_ready_at_once_and_differ_between_sandboxes(server):
+    cells = {
+        "java": 'System.out.print(System.getenv("A") + " " + java.util.concurrent.ThreadLocalRandom.current().nextLong() + " " + Math.random())',
+        "r": 'cat(Sys.getenv("A"), sprintf("%.12f", runif(1)))',
+    }
+    words = []
+    for number in "12":
+        sandbox = Sandbox.create(envs={"A": number}, timeout=3600)
+        frozen = sh(sandbox, "pgrep -r T -x 'java|R'").split()
+        printed = [value(sandbox, cells[each], language=each).split() for each in cells]
+        assert len(frozen) == 2 and sh(sandbox, "pgrep -r S,R -x 'java|R'").split() == frozen
+        assert [each[0] for each in printed] == [number, number]
+        words += [word for each in printed for word in each[1:]]
+    assert len(set(words)) == 6
+
+
+@pytest.mark.soak
+def test_a_kernel_that_waited_is_replaced_if_it_has_died_or_is_outdated(server):
+    sandbox = Sandbox.create(timeout=3600)
+    sh(sandbox, "pkill -9 -x java; touch /usr/local/lib/R/site-library/new", user="root")
+    frozen = sh(sandbox, "pgrep -x R")
+    assert value(sandbox, "1 + 1", language="java") == "2"
+    assert value(sandbox, "cat(Sys.getpid())", language="r") not in ("", frozen)
+
+
 def test_execute_demands_the_token(server, sandbox):
     host, body = f"49999-{sandbox.sandbox_id}", {"code": "open('/tmp/ran', 'w')"}
     for path in ("/execute", "/%65xecute", "/execute?x"):

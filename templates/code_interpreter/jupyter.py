@@ -1,0 +1,33 @@
+"""Runs the Jupyter server, with the interpreter's languages as its kernels."""
+
+import json
+import runpy
+import sys
+from pathlib import Path
+
+from .languages import LANGUAGES
+
+_OPTIONS = [
+    *("--allow-root", "--no-browser", "--port=8888", "--ServerApp.port_retries=0"),
+    "--ServerApp.root_dir=/home/user",
+    # It listens on loopback, and from outside the host demands the sandbox's token.
+    *("--IdentityProvider.token=", "--ServerApp.disable_check_xsrf=True"),
+    *("--ServerApp.allow_origin=*", "--ServerApp.allow_remote_access=True"),
+]
+
+
+def _add_kernels() -> None:
+    for name in LANGUAGES.keys() - {"python"}:  # ipykernel brings its own.
+        path = Path("/usr/local/share/jupyter/kernels", name, "kernel.json")
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            spec = {"argv": LANGUAGES[name].argv, "display_name": name, "language": name}
+            path.write_text(json.dumps(spec))
+
+
+if __name__ == "__main__":
+    _add_kernels()
+    # jsonschema would check IRIs with this, whose import takes two thirds of the server's start.
+    sys.modules["rfc3987_syntax"] = None  # type: ignore[assignment]
+    sys.argv[1:] = _OPTIONS  # The unit's `server` is there for `pgrep -f "jupyter server"`.
+    runpy.run_module("jupyter_server", run_name="__main__")
