@@ -56,6 +56,11 @@ fi
 has ls || busybox --install -s /bin
 [ -e /bin/sh ] || ln -sf /.runtime/bin/busybox /bin/sh
 
+# Some systems make keys of other kinds at each boot, which a template's sandboxes would share.
+if [ -d /etc/ssh/sshd_config.d ]; then
+    echo 'HostKey /etc/ssh/ssh_host_ed25519_key' > /etc/ssh/sshd_config.d/sandbox.conf
+fi
+
 echo 'user ALL=(ALL:ALL) NOPASSWD: ALL' > /etc/sudoers.d/user
 chmod 440 /etc/sudoers.d/user
 # pip and npm install globally as `user`.

@@ -27,6 +27,7 @@ from envd import build_tasks
 
 IMAGE_DISK_MIB = 32768
 _PULLER = Shape(2, 512)
+_HAS_IDLE_SYSTEMD = "[ -x /lib/systemd/systemd ] && [ ! -d /run/systemd/system ]"
 
 
 class Bases:
@@ -110,7 +111,10 @@ class Bases:
         trusted = guest_trust.files(self._authorities.pem(stack.environment.authority))
         transcript = stack.bench.transcript
 
+        gained_systemd = False
+
         async def work() -> None:
+            nonlocal gained_systemd
             transcript.say("Preparing the image")
             guest = await stack.guest()
             await scripts.write_files(guest, trusted)
@@ -118,8 +122,11 @@ class Bases:
             script = f"({guest_trust.INSTALL})\n{image.setup}"
             if failure := await scripts.run(guest, script, transcript, workdir="/"):
                 raise StepFailed(f"cannot prepare the image, {failure}: {transcript.ending()}")
+            gained_systemd = not await scripts.run(guest, _HAS_IDLE_SYSTEMD, transcript)
 
         await stack.push((trusted, guest_trust.INSTALL, image.user, image.setup), work)
+        if gained_systemd:  # The steps may use it.
+            await stack.bench.stop()
 
     def _trusted(self) -> str:
         """What the host trusts, and the CA of the names that the gateway intercepts. Blocks."""

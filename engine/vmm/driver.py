@@ -10,7 +10,7 @@ from engine.store.manifest import Checkpoint
 from envd.wire import GUEST_ADDRESS, HOST_ADDRESS
 
 # A panic or a reboot ends the VMM, which the host then notices.
-# Of the security modules, AppArmor would have Docker demand its tools, and BPF slows systemd's start.
+# Two security modules are left out: Docker would demand AppArmor's tools, and BPF slows systemd.
 KERNEL_ARGUMENTS = (
     "quiet panic=-1 cryptomgr.notests=1 transparent_hugepage=madvise lsm=landlock,yama "
     f"guest_address={GUEST_ADDRESS} host_address={HOST_ADDRESS}"
