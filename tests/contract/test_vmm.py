@@ -204,5 +204,5 @@ def test_a_template_is_built(server):
     install = f"echo '{unit}' > /etc/systemd/system/mark@.service; systemctl enable mark@enabled"
     template = Template().from_base_image().run_cmd(install, user="root")
     starting = "test -e /dev/shm/enabled && sudo systemctl start mark@started"
-    build(template.set_start_cmd(starting, "test -e /dev/shm/started"), cpu_count=1)
+    build(template.set_start_cmd(starting, "test -e /dev/shm/started"))
     assert sh(start(), "ls /dev/shm") == "enabled\nstarted"
