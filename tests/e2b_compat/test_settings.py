@@ -54,7 +54,7 @@ def test_a_mistake_is_named(tmp_path, content, complaint):
     [
         ("vmm", '"xen"', """one of "auto", "firecracker", "qemu", not 'xen'"""),
         ("log_format", "true", 'one of "json", "text"'),
-        ("templates", '["desktop"]', 'each item one of "base", "code-interpreter-v1"'),
+        ("templates", '["codex"]', 'each item one of "base", "code-interpreter-v1", "desktop"'),
         ("templates", '"base"', "a list"),
         ("max_sandboxes", "0", "a whole number, 1 or more, not 0"),
         ("pool_size", "1001", "a whole number from 0 to 1000, not 1001"),

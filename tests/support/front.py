@@ -20,7 +20,7 @@ from e2b_compat.credentials import Credentials
 from e2b_compat.gaps import Gaps
 from e2b_compat.http.protocol import serving
 from e2b_compat.router import Router
-from engine import Guest, NotFound, Options, Sandbox, State
+from engine import Environment, Guest, NotFound, Options, Sandbox, State
 from engine.guest import client
 from engine.nonblocking import connect
 
@@ -32,7 +32,8 @@ class Sandboxes:
         self._guests = collections.defaultdict(lambda: Guest(self._new_socket))
 
     def find(self, name):
-        return Sandbox(SimpleNamespace(id=name, owner="a", state=State.RUNNING, options=Options(1)))
+        fields = {"state": State.RUNNING, "options": Options(1), "environment": Environment()}
+        return Sandbox(SimpleNamespace(id=name, owner="a", **fields))
 
     def get(self, _owner, name):
         raise NotFound(name)
