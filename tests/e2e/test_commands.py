@@ -41,7 +41,7 @@ def test_statuses_users_directories_and_variables(sandbox):
         sandbox.commands.run("true", shell=["/no/such/shell", "-c"])
     assert failure.value.exit_code == 127
     assert sh(sandbox, "echo $0", shell=["bash", "-c"]) == "/usr/bin/bash"
-    assert sh(sandbox, "id -Gn; pwd") == "user sudo\n/home/user"
+    assert sh(sandbox, "id -Gn; pwd") == "user sudo systemd-journal\n/home/user"
     assert sh(sandbox, "id -Gn; pwd; echo $HOME", user="root") == "root\n/root\n/root"
     assert sh(sandbox, 'pwd; echo "$A"', cwd="../..", envs={"A": "é\n$(x)"}) == "/\né\n$(x)"
     assert (
