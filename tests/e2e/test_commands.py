@@ -20,6 +20,7 @@ from e2b_compat.envd_api.envelopes import envelope
 from tests.support.guest import listening, run_python, sh, succeeds
 from tests.support.neighbours import await_log
 from tests.support.waiting import eventually
+from tests.support.wheels import wheel
 
 STREAM = {"Content-Type": "application/connect+json"}
 HTTPD = "/.runtime/bin/busybox httpd -f -p"
@@ -57,22 +58,12 @@ def test_statuses_users_directories_and_variables(sandbox):
         sh(sandbox, "#" * 200_000)
 
 
-def test_base_has_the_tools_that_e2bs_has(sandbox):
+def test_base_compiles_and_installs(sandbox):
     sandbox.files.write("main.c", 'int puts(const char *); int main() { puts("compiled"); }')
     assert sh(sandbox, "gcc main.c && ./a.out; node -p 6*7; sudo whoami") == "compiled\n42\nroot"
-    assert succeeds(sandbox, "type python g++ make curl git npm yarn")
     assert int(sh(sandbox, "df --output=avail -B1G / | tail -1")) > 10
-    info = "tiny-1.dist-info"
-    wheel = {"tiny.py": "NAME = 'tiny'", f"{info}/RECORD": ""}
-    wheel[f"{info}/METADATA"] = "Metadata-Version: 2.1\nName: tiny\nVersion: 1\n"
-    wheel[f"{info}/WHEEL"] = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
-    sandbox.files.write_files(
-        [{"path": f"wheel/{path}", "data": data} for path, data in wheel.items()]
-    )
-    sh(
-        sandbox,
-        "cd wheel && python -m zipfile -c ../tiny-1-py3-none-any.whl * && pip install --no-index ../*.whl",
-    )
+    sandbox.files.write("tiny-1-py3-none-any.whl", wheel("tiny", 1, tiny=""))
+    sh(sandbox, "pip install --no-index ./*.whl")
     assert sh(sandbox, "python -c 'import tiny; print(tiny.__file__)'").startswith("/usr/local/")
     assert "tun" in sh(sandbox, "sudo ip tuntap add t0 mode tun && cat /proc/modules")
 

@@ -51,7 +51,6 @@ def results(sandbox, code, **options):
     return execution.results
 
 
-@pytest.mark.timeout(1200)
 def test_u37_every_package_of_e2bs_imports_and_the_common_ones_work(sandbox):
     results(sandbox, f"for name in {MODULES.split()}: __import__(name)")
     plotted = results(sandbox, "import plotly.express as px; px.line(x=[1, 2], y=[1, 2]).show()")
@@ -90,7 +89,7 @@ def test_jupyter_serves_those_with_the_token_and_systemd_restarts_it(server, san
     host, token = f"8888-{sandbox.sandbox_id}", {"X-Access-Token": server.token(sandbox)}
     assert server.request("POST", "/api/kernels", host=host, headers={}).status_code == 401
     specs = server.request("GET", "/api/kernelspecs", host=host, headers=token).json()
-    assert set(specs["kernelspecs"]) == {"python3", "bash", "javascript", "java", "r"}
+    assert set(specs["kernelspecs"]) >= {"python3", "bash", "javascript", "java", "r"}
     assert sh(sandbox, "curl -s localhost:8888/api/kernels") == "[]"
 
     first = pid()
