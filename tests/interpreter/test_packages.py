@@ -2,8 +2,6 @@
 
 import json
 
-import pytest
-
 from tests.support.guest import sh
 from tests.support.waiting import eventually
 

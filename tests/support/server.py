@@ -203,7 +203,7 @@ class Server:
             return len(set(counts)) > 1 and counts
 
         try:
-            eventually(lambda: not disagreement())
+            eventually(lambda: not disagreement(), 180)  # A template may still be booting.
         except AssertionError:
             raise AssertionError(
                 f"records, VMs, cgroups, VMMs, namespaces: {disagreement()}"
