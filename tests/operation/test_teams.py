@@ -59,6 +59,8 @@ def test_no_route_shows_or_touches_another_teams_things(server, internet, sandbo
     routes = [
         (each, path.replace(":path", "")) for all, path, _ in TEAM_ROUTES for each in all.split()
     ]
+    # First, since it repeats the names of the missing templates that the team has asked for.
+    routes.sort(key=lambda each: each[1] != "/gaps")
     for method, route in routes:
         response = send(method, route, theirs)
         if "{" in route or response.status_code >= 300:
