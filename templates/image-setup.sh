@@ -35,8 +35,9 @@ if has apt-get; then
                 -o Dpkg::Use-Pty=0 "$@" > /dev/null &&
             apt-get clean
     }
-    install_missing systemctl:systemd reboot:systemd-sysv sshd:openssh-server mount.nfs:nfs-common \
-        ping:iputils-ping ss:iproute2 pgrep:procps update-ca-certificates:ca-certificates
+    install_missing systemctl:systemd reboot:systemd-sysv dbus-daemon:dbus sshd:openssh-server \
+        mount.nfs:nfs-common ping:iputils-ping ss:iproute2 pgrep:procps \
+        update-ca-certificates:ca-certificates
 elif has apk; then
     install_packages() { apk add --no-cache --quiet "$@"; }
     install_missing sshd:openssh mount.nfs:nfs-utils ss:iproute2 \

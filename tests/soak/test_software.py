@@ -101,7 +101,7 @@ def test_the_example_publishes_an_agent(server, internet):
         )
     )
     package["dist"] = {
-        "tarball": "https://npm.test/a.tgz",
+        "tarball": "http://packages.test/a.tgz",
         "shasum": hashlib.sha1(tarball).hexdigest(),
     }
     listing = {
@@ -110,7 +110,8 @@ def test_the_example_publishes_an_agent(server, internet):
         "dist-tags": {"latest": "1.0.0"},
     }
     internet.files |= {"/@openai%2fcodex": json.dumps(listing).encode(), "/a.tgz": tarball}
-    assert (
-        last_line_of(server, "shared_agent.py", "--data-dir", server.data) == "stand-in --version"
-    )
+    use_registry = "npm config set --global registry http://packages.test/"
+    build(Template().from_base_image().run_cmd(use_registry, user="root"))
+    flags = "--base", "built", "--data-dir", server.data
+    assert last_line_of(server, "shared_agent.py", *flags) == "stand-in --version"
     operate(server, "unpublish", "codex")

@@ -4,7 +4,7 @@ import gzip
 import os
 
 import httpx
-from e2b import Sandbox, Template
+from e2b import BuildException, Sandbox, Template
 
 from tests.support.server import trusting
 from tests.support.waiting import PATIENCE, eventually
@@ -13,7 +13,12 @@ from tests.support.waiting import PATIENCE, eventually
 def build(template, name="built", **options):
     """Return the log's messages."""
     entries = []
-    Template.build(template, name, on_build_logs=entries.append, **{"memory_mb": 512, **options})
+    options = {"memory_mb": 512, **options}
+    try:
+        Template.build(template, name, on_build_logs=entries.append, **options)
+    except BuildException:
+        print(*entries[-30:], sep="\n")
+        raise
     return [entry.message for entry in entries]
 
 
