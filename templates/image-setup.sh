@@ -36,7 +36,7 @@ if has apt-get; then
             apt-get clean
     }
     install_missing systemctl:systemd reboot:systemd-sysv dbus-daemon:dbus sshd:openssh-server \
-        mount.nfs:nfs-common ping:iputils-ping ss:iproute2 pgrep:procps \
+        mount.nfs:nfs-common ping:iputils-ping ss:iproute2 pgrep:procps modprobe:kmod \
         update-ca-certificates:ca-certificates
 elif has apk; then
     install_packages() { apk add --no-cache --quiet "$@"; }

@@ -79,7 +79,9 @@ def test_a_debian_image_gains_systemd_and_boots_without_it_too(server, internet,
         template = Template().from_image(registry.push("debian", *layers))
         build(template.run_cmd("sudo systemd-run --wait touch /by-a-unit"))
     sandbox = start()
-    report = "cat /proc/1/comm; ls /by-a-unit; sudo systemctl is-system-running"
+    report = (
+        "cat /proc/1/comm; ls /by-a-unit; systemctl -q --failed; systemctl is-system-running; :"
+    )
     assert sh(sandbox, report).split() == ["systemd", "/by-a-unit", "running"]
     public = sandbox.files.read("/run/ssh-host-key.pub").strip()
     assert public in sh(sandbox, "ssh-keyscan -T 120 localhost")

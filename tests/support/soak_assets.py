@@ -17,7 +17,7 @@ _ARCHIVED = (
     *("docker.io", "docker-cli", "docker-compose", "podman", "aardvark-dns", "passt", "uidmap"),
     *("systemd", "systemd-sysv", "openssh-server", "sudo", "socat", "curl", "ca-certificates"),
     *("fuse3", "iptables", "git", "nfs-common", "less", "nftables", "iputils-ping", "jq"),
-    *("iproute2", "procps", "dbus"),
+    *("iproute2", "procps", "dbus", "kmod"),
 )
 _BUILD_RELEASE = """
 import pathlib, engine
