@@ -17,6 +17,8 @@ from engine.tasks import Tasks, outcome
 from engine.workshop import Bench, Workshop
 
 _MAX_BOOTED_SHAPES = 16
+# Work that is still pending in a template, such as journald's after a line, falls to each sandbox.
+_SETTLE_S = 0.5
 _log = logging.getLogger(__name__)
 
 
@@ -101,6 +103,7 @@ class Booter:
             if bench.owner == BUILT_IN:
                 raise
             bench.transcript.say(f"Its base could not be warmed up: {error}", "warn")
+        await asyncio.sleep(_SETTLE_S)
         return await bench.save(memory=True)
 
     async def _add_shape(self, template: Template, build: Build, shape: Shape) -> None:

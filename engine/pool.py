@@ -4,6 +4,7 @@ import asyncio
 import collections
 import contextlib
 import logging
+import os
 import time
 from collections.abc import AsyncIterator, Collection
 
@@ -115,7 +116,8 @@ class Pool:
     async def _add_to(self, stock: _Stock) -> None:
         machine, environment = None, stock.environment
         try:
-            identity = rituals.identity(environment)
+            # With a key, so that the code which installs its sandbox's own is warm.
+            identity = rituals.identity(environment, key_seed=os.urandom(32))
             machine = await self._fleet.start(stock.checkpoint, identity, None, spare=True)
             # Brings in the pages that a first command needs, and under emulation their code.
             async with within(_WARM_UP_TIMEOUT_S):

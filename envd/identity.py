@@ -6,6 +6,8 @@ import functools
 import os
 import signal
 import struct
+import threading
+from collections.abc import Callable
 
 import msgspec
 
@@ -14,6 +16,7 @@ from envd import clock, journal, wire
 # On a tmpfs, so that a restarted envd still knows its sandbox and a cold boot does not.
 # Services that are older than their sandbox read their variables from it.
 _SAVED = "/run/envd/identity"
+_INTRODUCED = "/run/envd/introduced"  # A boot waits for it.
 _MACHINE_ID = "/run/envd/machine-id"  # Mounted on /etc/machine-id.
 _BOOT_ID = "/run/envd/boot_id"  # Mounted on the kernel's.
 _HOST_KEY = "/run/ssh-host-key"
@@ -21,6 +24,7 @@ _RNDADDENTROPY, _RNDRESEEDCRNG = 0x40085203, 0x5207
 
 _current = wire.Identity()
 _may_be_a_copy = False
+_finishing = threading.Lock()
 
 
 def current() -> wire.Identity:
@@ -41,24 +45,36 @@ def expect_copies() -> None:
     journal.prepare()
 
 
-def assume(request: wire.Init) -> None:
+def assume(request: wire.Init, answer: Callable[[], None]) -> None:
+    """Call `answer` as soon as the host may go on. Its next call waits for the rest."""
     global _current, _may_be_a_copy
-    clock.set_time(request.time_ns)
     _reseed(request.entropy)
     previous, _current = _current, request.identity
-    # A full or rearranged filesystem must not keep a sandbox from resuming.
     same_sandbox = previous.sandbox_id == _current.sandbox_id != ""
-    if _current.host_key and not same_sandbox:
-        with contextlib.suppress(OSError, ValueError):
-            _install(_current.host_key)
-    with contextlib.suppress(OSError):
-        _write(_SAVED, msgspec.json.encode(_current))
     # A VM that was booted, or got its ids in the warm pool, has no need of new ones.
     inherited = not same_sandbox and (_may_be_a_copy or previous.sandbox_id)
     _may_be_a_copy = False
-    if inherited:
-        with contextlib.suppress(OSError):
-            _renew_ids()
+    # A full or rearranged filesystem must not keep a sandbox from resuming.
+    with contextlib.suppress(OSError):
+        _write(_SAVED, msgspec.json.encode(_current))
+    clock.set_time(request.time_ns)  # Last, since it wakes systemd.
+    with _finishing:
+        try:
+            answer()
+        finally:
+            if inherited:
+                with contextlib.suppress(OSError):
+                    _renew_ids()
+            if _current.host_key and not same_sandbox:
+                with contextlib.suppress(OSError, ValueError):
+                    _install(_current.host_key)
+            with contextlib.suppress(OSError):
+                _opened(_INTRODUCED)
+
+
+def wait_until_assumed() -> None:
+    with _finishing:
+        pass
 
 
 def _reseed(entropy: bytes) -> None:

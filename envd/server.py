@@ -31,12 +31,18 @@ def _greet(_request: wire.Message, _connection: Connection) -> wire.Greeting:
     return wire.Greeting(wire.VERSION, [kind.__name__ for kind in _HANDLERS])
 
 
-def _init(request: wire.Init, connection: Connection) -> wire.Greeting:
-    identity.assume(request)
+def _init(request: wire.Init, connection: Connection) -> None:
     # Their other ends belong to a past life, and would never report an error.
-    for stale in _connections - {connection}:
-        stale.interrupt()
-    return _greet(request, connection)
+    stale = _connections - {connection}
+
+    def answer() -> None:
+        try:
+            connection.send(_greet(request, connection))
+        finally:
+            for each in stale:
+                each.interrupt()
+
+    identity.assume(request, answer)
 
 
 _HANDLERS: dict[type, Callable[[Any, Connection], wire.Message | None]] = {
@@ -78,6 +84,7 @@ def serve_connection(connection: Connection) -> None:
 
 
 def _answer(request: framing.Frame, connection: Connection) -> wire.Message | None:
+    identity.wait_until_assumed()
     try:
         handler = _HANDLERS.get(type(request))
         if handler is None:

@@ -18,7 +18,7 @@ Before=basic.target
 
 [Service]
 ExecStart=/.runtime/bin/run-envd
-ExecStartPost=/.runtime/bin/sh -c 'until [ -s /run/envd/identity ]; do sleep 0.1; done'
+ExecStartPost=/.runtime/bin/sh -c 'until [ -e /run/envd/introduced ]; do sleep 0.1; done'
 Environment=PATH=/.runtime/bin
 TimeoutStartSec=infinity
 Restart=always
