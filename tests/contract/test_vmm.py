@@ -130,7 +130,9 @@ def test_snapshots_are_incremental_and_roll_back(server, sandbox):
     before = max(
         (each / "memory" for each in earlier if (each / "memory").exists()), key=os.path.getmtime
     )
-    assert 0 < unshared_mib(newest / "memory", before) < 48
+    # Each changed page costs a whole window, so the figure depends on how they are scattered.
+    changed, whole = unshared_mib(newest / "memory", before), before.stat().st_blocks / 2048
+    assert 0 < changed < whole / 2, f"{changed} of {whole} MiB"
 
     e2b_compat.rollback(sandbox, first)
     assert count(sandbox, pid) == 2
