@@ -58,6 +58,10 @@ def shown(desktop, kind):
     eventually(lambda: succeeds(desktop, search), 900, interval=2)
 
 
+def busy_percent(desktop):
+    return float(sh(desktop, "cat /proc/pressure/cpu").split()[1].removeprefix("avg10="))
+
+
 def await_colour(screenshot, colour):
     """In the middle of the screen. `TEST_SCREENSHOTS` names a directory to keep the last one in."""
 
@@ -86,12 +90,15 @@ def test_mouse_keyboard_and_a_terminal(desktop):
 
 @pytest.mark.parametrize("browser", ["firefox", "google-chrome"])
 def test_a_browser_is_used_directly_and_through_the_stream(desktop, browser):
+    # The SDK gives noVNC about 10 s, which an emulated guest meets only with nothing else to do.
+    eventually(lambda: busy_percent(desktop) < 10, 900, interval=3)
+    desktop.stream.start(require_auth=True)
+
     desktop.launch(browser, "https://allowed.test/")
     await_colour(desktop.screenshot, RED)
     desktop.left_click(512, 384)
     await_colour(desktop.screenshot, GREEN)
 
-    desktop.stream.start(require_auth=True)
     with importlib.import_module("playwright.sync_api").sync_playwright() as playwright:
         quiet = [
             "--disable-background-networking",
