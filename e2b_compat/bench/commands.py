@@ -27,11 +27,14 @@ def settle():
     pass
 """
 _CELL = """
-import glob, jupyter_client
+import jupyter_client, psutil
+# The other kernels are frozen, and would never answer.
+commands = [each.info["cmdline"] or [""] for each in psutil.process_iter(["cmdline"])]
+(path,) = {each[-1] for each in commands if "python_kernel" in each}
 client = jupyter_client.BlockingKernelClient()
-client.load_connection_file(glob.glob("/run/interpreter/*.json")[0])
+client.load_connection_file(path)
 client.start_channels(hb=False, stdin=False)
-client.wait_for_ready()
+client.wait_for_ready(timeout=300)
 def once():
     request = client.execute("1")
     while True:
