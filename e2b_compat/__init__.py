@@ -1,5 +1,6 @@
 """Client-side additions to the E2B SDK. Importing this loads no server code."""
 
+from e2b_compat import _moved as _moved
 from e2b_compat.shim.calls import (
     EgressDecision,
     async_egress_log,

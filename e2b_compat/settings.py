@@ -62,24 +62,6 @@ class Settings(msgspec.Struct, frozen=True, dict=True):
         Annotated[int, Meta(ge=2048, le=2**32)] | None,
         Meta(description="of the XFS image when it is first made, if not 90 percent of free space"),
     ] = None
-    store_reserve_mib: Annotated[
-        int, Meta(ge=256, le=2**32, description="kept free for pauses, and for light writers")
-    ] = 4096
-    disk_mib_per_s: Annotated[
-        int, Meta(ge=0, le=2**20, description="each sandbox's disk throughput; 0 is no limit")
-    ] = 1024
-    disk_iops: Annotated[
-        int, Meta(ge=0, le=10**8, description="each sandbox's disk operations; 0 is no limit")
-    ] = 50_000
-    network_mib_per_s: Annotated[
-        int, Meta(ge=0, le=8192, description="each sandbox's traffic, each way; 0 is no limit")
-    ] = 1024
-    boot_timeout_s: Annotated[
-        float, Meta(gt=0, le=86400, description="for a guest to boot from its disk")
-    ] = 180
-    restore_timeout_s: Annotated[
-        float, Meta(gt=0, le=86400, description="for a guest to answer after a restore")
-    ] = 45
     templates: Annotated[
         list[Literal["base", "code-interpreter-v1", "desktop"]],
         Meta(description="built-in templates to build and wait for (default: all but desktop)"),
@@ -106,6 +88,24 @@ class Settings(msgspec.Struct, frozen=True, dict=True):
     egress_resolvers: Annotated[
         list[str], Meta(description="DNS servers for sandboxes, if not the host's")
     ] = []
+    store_reserve_mib: Annotated[
+        int, Meta(ge=256, le=2**32, description="kept free for pauses, and for light writers")
+    ] = 4096
+    disk_mib_per_s: Annotated[
+        int, Meta(ge=0, le=2**20, description="each sandbox's disk throughput; 0 is no limit")
+    ] = 1024
+    disk_iops: Annotated[
+        int, Meta(ge=0, le=10**8, description="each sandbox's disk operations; 0 is no limit")
+    ] = 50_000
+    network_mib_per_s: Annotated[
+        int, Meta(ge=0, le=8192, description="each sandbox's traffic, each way; 0 is no limit")
+    ] = 1024
+    boot_timeout_s: Annotated[
+        float, Meta(gt=0, le=86400, description="for a guest to boot from its disk")
+    ] = 180
+    restore_timeout_s: Annotated[
+        float, Meta(gt=0, le=86400, description="for a guest to answer after a restore")
+    ] = 45
 
     @functools.cached_property
     def places(self) -> dict[str, str]:

@@ -1,16 +1,9 @@
 """MicroVM sandboxes, whatever API is put in front of them. This module is the public API."""
 
-from engine import buffering as buffers
-from engine.assembly import Engine, open_engine
-from engine.bare import BareHost, BareVm, add_paused_records
-from engine.builds import plans
-from engine.builds.log import BuildEntry
-from engine.builds.service import DEFAULT_SHAPE
-from engine.catalog import BUILT_IN, DEFAULT_TAG, Reference, Tagged, checked_tags
-from engine.certificates import issue_certificate, make_ca, public_part
 from engine.config import EngineConfig, Throughput, VmmChoice
 from engine.egress.messages import Decision
 from engine.egress.validation import make_egress, make_egress_config
+from engine.egress.vault import RANDOM_HANDLE_PREFIX
 from engine.errors import (
     AlreadyExists,
     CheckpointUnusable,
@@ -34,12 +27,12 @@ from engine.errors import (
     TemplateNotReady,
 )
 from engine.guest.client import Guest, ProcessEvent
-from engine.hop_by_hop import Headers, end_to_end
 from engine.host import hardware
 from engine.host.network import isolate
-from engine.images.recipes import Recipe, build_disk
-from engine.quotas import Limits
+from engine.local import Engine, open_engine
 from engine.records import (
+    BUILT_IN,
+    DEFAULT_TAG,
     SHARED,
     Build,
     Ceiling,
@@ -57,17 +50,29 @@ from engine.records import (
     State,
     Template,
 )
-from engine.requirements import Finding, check_host
-from engine.sandbox import LogEntry, Sample, Sandbox
-from engine.sandboxes import SavedUnresponsive
+from engine.sandboxes.quotas import Limits
+from engine.sandboxes.sandbox import LogEntry, Sample, Sandbox
+from engine.sandboxes.service import SavedUnresponsive
 from engine.store.database import Database
 from engine.store.directory import DirectoryInUse, claim_directory
 from engine.store.files import read_or_make_key, write_durably
 from engine.store.manifest import Checkpoint
-from engine.tasks import Tasks
-from engine.vault import RANDOM_HANDLE_PREFIX
-from engine.vmm.selection import Backend, choose_backend
+from engine.templates.builds import plans
+from engine.templates.builds.log import BuildEntry
+from engine.templates.builds.service import DEFAULT_SHAPE
+from engine.templates.catalog import Reference, Tagged, checked_tags
+from engine.templates.recipes import Recipe, build_disk
+from engine.util import buffering as buffers
+from engine.util.certificates import issue_certificate, make_ca, public_part
+from engine.util.hop_by_hop import Headers, end_to_end
+from engine.util.tasks import Tasks
+from engine.vm.bare import BareHost, BareVm, add_paused_records
+from engine.vm.drivers.selection import Backend, choose_backend
+from engine.vm.requirements import Finding, check_host
 from envd import build_tasks, wire
+
+# isort: split
+from engine import _moved as _moved
 
 __all__ = [
     "BUILT_IN",

@@ -1,5 +1,9 @@
 """The ways in which the engine says no. Each message is fit to show to the caller."""
 
+import contextlib
+import errno
+from collections.abc import Iterator
+
 
 class EngineError(Exception):
     pass
@@ -89,3 +93,28 @@ class GuestRefusal(EngineError):
     def __init__(self, code: str, message: str) -> None:
         super().__init__(message)
         self.code = code
+
+
+def is_out_of_space(error: BaseException) -> bool:
+    """VMMs report it only in words."""
+    full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return full or "No space left on device" in str(error)
+
+
+@contextlib.contextmanager
+def explained(step: str) -> Iterator[None]:
+    """Turn the operating system's errors into the engine's."""
+    try:
+        yield
+    except (OSError, HostError) as error:
+        if is_out_of_space(error):
+            raise StoreFull(f"cannot {step}: the server's disk is full") from error
+        if isinstance(error, HostError):
+            raise
+        if isinstance(error, TimeoutError):
+            raise HostError(f"cannot {step}: it ran out of time") from error
+        if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN):
+            raise HostFull(
+                f"cannot {step}: the host is out of resources ({error.strerror})"
+            ) from error
+        raise HostError(f"cannot {step}: {error.strerror or repr(error)}") from error

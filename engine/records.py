@@ -11,6 +11,8 @@ from engine.errors import InvalidRequest
 
 MAX_VCPUS = 32
 MIN_MEMORY_MIB = 128
+DEFAULT_TAG = "default"
+BUILT_IN = ""  # The owner of the built-in templates.
 SHARED = "*"  # The owner of what the operator has published to every team.
 
 
@@ -135,7 +137,7 @@ class SandboxRecord(msgspec.Struct, frozen=True, kw_only=True):
     damaged: bool = False  # The host has lost a write to its disk.
 
 
-class Furnishing(msgspec.Struct, frozen=True):
+class BootSetup(msgspec.Struct, frozen=True):
     """What is done to a template's booted disk, besides starting its services."""
 
     files: dict[str, str] = {}
@@ -173,7 +175,7 @@ class Build(msgspec.Struct, frozen=True, kw_only=True):
     ceiling: Ceiling = Ceiling()
     source_sandbox: str | None = None  # Only a snapshot has one, and it has none of the rest.
     recipe_key: str | None = None  # Of a built-in template's disk.
-    furnishing: Furnishing = Furnishing()
+    furnishing: BootSetup = BootSetup()
     # The memory checkpoints made so far, oldest first, by shape and platform.
     booted: dict[str, str] = {}
 

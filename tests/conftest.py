@@ -7,8 +7,8 @@ import hypothesis
 import pytest
 from e2b import AsyncSandbox, Sandbox
 
-from e2b_compat import tls
-from engine import certificates
+from e2b_compat.server import tls
+from engine.util import certificates
 from tests.support.internet import PUBLIC_CA, Internet
 from tests.support.sealed import seal
 from tests.support.server import Server
@@ -31,14 +31,16 @@ os.environ["E2B_DOMAIN"] = "nowhere.localhost:1"
 
 # `make test` has two workers. Each takes one group at a time, in this order. The short groups come
 # last, so that neither worker is left with much to do alone.
-GROUPS = ["lane", "main", "interpreter", "templates", "egress", "operation"]
+GROUPS = ["lane", "main", "interpreter", "builds", "egress", "operation"]
 
 
 def group_of(item):
-    part = item.nodeid.split("::")[0].split("/")[1]
-    if part == "test_firecracker_lane.py":
-        return "lane"
-    return part if part in GROUPS else "main"
+    match item.nodeid.split("::")[0].split("/")[1:]:
+        case ["test_firecracker_lane.py"]:
+            return "lane"
+        case ["e2e", folder, _]:
+            return folder
+    return "main"
 
 
 @pytest.hookimpl(tryfirst=True)

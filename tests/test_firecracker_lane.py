@@ -9,8 +9,8 @@ import warnings
 
 import pytest
 
-from engine.images.parts import build_parts
-from engine.vmm.probe import kvm_problem
+from engine.vm.drivers.probe import kvm_problem
+from engine.vm.images.parts import build_parts
 from tests.support.assets import CACHE, REPOSITORY
 from tests.support.emulated_host import HostFroze, run_in_emulated_host
 from tests.support.server import Server

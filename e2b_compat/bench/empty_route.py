@@ -11,8 +11,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from e2b_compat import tls
 from e2b_compat.http.protocol import serving
+from e2b_compat.server import tls
 
 
 async def empty(_request: Request) -> Response:

@@ -8,7 +8,7 @@ from e2b import Sandbox
 import engine
 from e2b_compat.bench import commands
 from e2b_compat.bench.rig import PATIENCE_S, Rig, Timings, timed
-from e2b_compat.credentials import DEFAULT_TEAM
+from e2b_compat.services.credentials import DEFAULT_TEAM
 
 CREATES, PAUSES, ROUNDS = 40, 10, 3
 BURST, FORKS = 20, 10

@@ -10,7 +10,7 @@ from pathlib import Path
 import dns.message
 import dns.rrset
 
-from e2b_compat import tls
+from e2b_compat.server import tls
 
 ADDRESS = "198.18.0.1"  # From the range that is set aside for benchmarks.
 NAME = "files.bench.test"

@@ -10,8 +10,8 @@ import msgspec
 
 from e2b_compat.check.scenarios import SCENARIOS
 from e2b_compat.check.trial import Result, run
-from e2b_compat.cli.tables import print_table
 from e2b_compat.settings import UsageError
+from e2b_compat.tables import print_table
 
 
 class Report(msgspec.Struct):

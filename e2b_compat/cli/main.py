@@ -9,11 +9,11 @@ import shlex
 import sys
 from pathlib import Path
 
-from e2b_compat import hangups
 from e2b_compat.cli import sandboxes, upkeep
 from e2b_compat.cli.parsing import add_command
 from e2b_compat.cli.run import ALREADY_SERVING, run_command
 from e2b_compat.client_file import ClientFile
+from e2b_compat.server import hangups
 from e2b_compat.settings import Settings, UsageError, load_settings
 
 
@@ -67,7 +67,7 @@ def _serve(settings: Settings, _arguments: argparse.Namespace) -> int:
         raise UsageError("the server needs root, to confine its VMs; run it with sudo")
     hangups.catch()  # Before the imports, which take a while.
     import engine
-    from e2b_compat.server import serve
+    from e2b_compat.server.main import serve
 
     os.umask(0o022)
     try:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from urllib.parse import quote
 
-from e2b_compat.cli.tables import print_table
 from e2b_compat.client_file import ClientFile
 from e2b_compat.settings import Settings, UsageError
+from e2b_compat.tables import print_table
 
 
 class Operator:

@@ -8,14 +8,13 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
-import msgspec
-
-from e2b_compat.cli.tables import print_table
 from e2b_compat.client_file import OVERRIDES, ClientFile, invoking_uid
-from e2b_compat.settings import Settings, UsageError, flag
+from e2b_compat.server.launcher import await_templates, start_server
+from e2b_compat.settings import Settings, UsageError
+from e2b_compat.tables import print_table
 
 ALREADY_SERVING = 3
 _GAP_FIELDS = ("kind", "what", "client")
@@ -52,25 +51,6 @@ def _gaps(client: ClientFile) -> collections.Counter[tuple[str, ...]]:
     return collections.Counter({tuple(map(gap.get, _GAP_FIELDS)): gap["count"] for gap in gaps})
 
 
-def await_templates(client: ClientFile, names: Sequence[str]) -> None:
-    said = None
-    while pending := [
-        each
-        for each in client.get("/built-in-templates")
-        if each["name"] in names and each["state"] != "ready"
-    ]:
-        name, detail = pending[0]["name"], pending[0]["detail"]
-        if pending[0]["state"] == "failed":
-            raise UsageError(f"the {name} template could not be built: {detail}")
-        if said != (name, detail):
-            said = name, detail
-            print(
-                f"e2b-compat: waiting for {name} ({detail}); --templates base would not",
-                file=sys.stderr,
-            )
-        time.sleep(0.5)
-
-
 def _as_invoking_user(environment: dict[str, str]) -> dict[str, Any]:
     if invoking_uid() == os.geteuid():
         return {"env": environment}
@@ -105,28 +85,3 @@ def _server(settings: Settings) -> Iterator[ClientFile]:
         if server:
             server.terminate()
             server.wait()
-
-
-def start_server(settings: Settings) -> subprocess.Popen[bytes]:
-    from e2b_compat.server import engine_config
-
-    engine_config(settings)  # Here a mistake is blamed on the file, not on the flag made from it.
-    values = msgspec.structs.asdict(settings)
-    flags = [
-        f"{flag(name)}={','.join(value) if isinstance(value, list) else value}"
-        for name, value in values.items()
-        if value is not None
-    ]
-    # It stops if this process is killed, and Ctrl-C reaches it only after the command has ended.
-    argv = [
-        "setpriv",
-        "--pdeathsig",
-        "TERM",
-        sys.executable,
-        "-P",
-        "-m",
-        "e2b_compat",
-        "serve",
-        *flags,
-    ]
-    return subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=sys.stderr, process_group=0)

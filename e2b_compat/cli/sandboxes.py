@@ -6,8 +6,8 @@ from typing import Any
 
 from e2b_compat.cli.operator import Operator, minute, segment, show
 from e2b_compat.cli.parsing import Commands, add_command, add_group
-from e2b_compat.cli.tables import print_table
 from e2b_compat.settings import Settings
+from e2b_compat.tables import print_table
 
 
 def add_commands(commands: Commands) -> None:

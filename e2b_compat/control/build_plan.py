@@ -7,8 +7,8 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, field
 
-from e2b_compat.built_ins import build_ending, image_setup
 from e2b_compat.http.errors import ApiError, Unsupported
+from e2b_compat.services.recipes import build_ending, image_setup
 from engine import InvalidRequest, Reference, build_tasks, plans
 
 MAX_STEPS = 500

@@ -8,10 +8,10 @@ from urllib.parse import unquote
 import msgspec
 from starlette.requests import Request
 
-from e2b_compat.gaps import Kind
 from e2b_compat.http.errors import ApiError
 from e2b_compat.http.requests import decode_json
-from e2b_compat.services import Services
+from e2b_compat.services.bundle import Services
+from e2b_compat.services.gaps import Kind
 from engine import Sandbox, Template
 
 MAX_BODY_BYTES = 1024 * 1024

@@ -8,8 +8,8 @@ from msgspec import UNSET, Meta, UnsetType
 from starlette.responses import Response
 
 from e2b_compat.control.call import Call
-from e2b_compat.credentials import key_id
 from e2b_compat.http.bodies import JsonResponse, timestamp
+from e2b_compat.services.credentials import key_id
 from engine import Limits
 
 _Limit = Annotated[int, Meta(ge=0, le=2**40)] | None

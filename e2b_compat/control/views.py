@@ -2,7 +2,7 @@
 
 from e2b_compat.control.network import network_view
 from e2b_compat.http.bodies import timestamp
-from e2b_compat.services import Services
+from e2b_compat.services.bundle import Services
 from engine import OnTimeout, SandboxRecord, State, Tagged
 
 ENVD_VERSION = "0.6.13"  # Opens every version gate in the SDK.

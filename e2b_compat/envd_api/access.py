@@ -6,9 +6,9 @@ import time
 
 from starlette.requests import Request
 
-from e2b_compat.credentials import same
 from e2b_compat.http.errors import ApiError
 from e2b_compat.http.requests import int_parameter
+from e2b_compat.services.credentials import same
 
 
 def authorize(request: Request, token: str) -> None:

@@ -12,8 +12,8 @@ from e2b_compat.envd_api.rpc import Rpc, StreamMethod, answer_stream, answer_una
 from e2b_compat.envd_api.upload import upload
 from e2b_compat.http.bodies import JsonResponse
 from e2b_compat.http.errors import ApiError, sandbox_not_found
-from e2b_compat.reach import reach, require_reachable
-from e2b_compat.services import Services
+from e2b_compat.services.bundle import Services
+from e2b_compat.services.reach import reach, require_reachable
 from engine import GuestUnavailable, Sandbox
 
 _SERVICES = {"/process.Process": process.METHODS, "/filesystem.Filesystem": filesystem.METHODS}

@@ -8,7 +8,6 @@ import h11
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Send
 
-from e2b_compat.credentials import same
 from e2b_compat.envd_api.access import authorize
 from e2b_compat.http import bodies
 from e2b_compat.http.batching import BatchedWrites
@@ -17,8 +16,9 @@ from e2b_compat.http.protocol import MAX_HEAD_BYTES, HttpConnection
 from e2b_compat.http.requests import stream_body
 from e2b_compat.proxy import headers
 from e2b_compat.proxy.tunnel import Streams, tunnel
-from e2b_compat.reach import reach, require_reachable
-from e2b_compat.services import Services
+from e2b_compat.services.bundle import Services
+from e2b_compat.services.credentials import same
+from e2b_compat.services.reach import reach, require_reachable
 from engine import (
     Guest,
     GuestUnavailable,

@@ -2,7 +2,7 @@
 
 from starlette.requests import Request
 
-from e2b_compat.credentials import Credentials, same
+from e2b_compat.services.credentials import Credentials, same
 from engine import Headers, SandboxRecord, end_to_end
 
 TRAFFIC_TOKEN = "e2b-traffic-access-token"

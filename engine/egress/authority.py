@@ -7,8 +7,8 @@ import secrets
 import time
 from pathlib import Path
 
-from engine import certificates
 from engine.store import files
+from engine.util import certificates
 
 _ROTATE_AFTER_S = 5 * 365 * 24 * 3600  # A quarter of its life.
 

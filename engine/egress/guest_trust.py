@@ -1,6 +1,6 @@
 """Makes a guest's programs trust the egress CA."""
 
-from engine import certificates
+from engine.util import certificates
 
 _BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
 _CERTIFICATE = "/usr/local/share/ca-certificates/sandbox-egress.crt"

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 from engine.config import EgressConfig
 from engine.egress import messages, site
 from engine.egress.messages import Attach, Audit, Decision, Detach, Plan, Site, Update
+from engine.egress.output_filter import OutputFilter
 from engine.errors import HostError
-from engine.host.firewall import OutputFilter
 from engine.host.gateway_process import GatewayProcess
-from engine.tasks import keep_running
+from engine.util.tasks import keep_running
 
 _CHECK_INTERVAL_S = 3
 _MIRROR_INTERVAL_S = 30

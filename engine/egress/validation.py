@@ -9,8 +9,8 @@ from engine.egress.floor import parse_exception, reserved
 from engine.egress.names import canonical_pattern
 from engine.egress.policy import EVERYTHING
 from engine.errors import InvalidRequest
-from engine.hop_by_hop import HOP_BY_HOP
 from engine.records import Egress, Injection, SecretReference
+from engine.util.hop_by_hop import HOP_BY_HOP
 
 MAX_ENTRIES = 1000
 _MAX_RESOLVERS = _MAX_RULES = 10

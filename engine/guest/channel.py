@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Callable
 from typing import TypeVar
 
-from engine import buffering
 from engine.errors import EngineError, GuestRefusal, GuestUnavailable, InvalidRequest
+from engine.util import buffering
 from envd import framing, wire
 
 Reply = TypeVar("Reply", bound=wire.Message | bytes)

@@ -16,7 +16,7 @@ from engine.errors import (
     PortClosed,
 )
 from engine.guest.channel import Channel, Reply
-from engine.nonblocking import connect
+from engine.util.nonblocking import connect
 from envd import framing, wire
 
 MAX_CONNECTIONS = 1024

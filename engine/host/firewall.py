@@ -1,12 +1,7 @@
-"""nftables rules: those inside each VM's namespace, and the one table on the host."""
+"""Loads nftables rules, and has the rules that go into each VM's network namespace."""
 
 import contextlib
-import logging
-import threading
 
-from engine.egress.floor import RESERVED
-from engine.egress.messages import Site
-from engine.errors import HostError
 from engine.host import netfilter, tools
 from envd.wire import GUEST_ADDRESS, HOST_ADDRESS, PORT
 
@@ -37,7 +32,6 @@ table inet sandbox {{
 ENVD_KIB_PER_S = 256
 _SMALL_PACKET_BYTES = 1500
 _recorded: dict[int, list[bytes]] = {}
-_log = logging.getLogger(__name__)
 
 
 def load(rules: str) -> None:
@@ -56,7 +50,7 @@ def load_namespace_rules(mib_per_s: int = 0) -> None:
 
 
 def replace_throttle(mib_per_s: int) -> None:
-    load(_removal("inet throttle") + _throttle(mib_per_s))
+    load(removal("inet throttle") + _throttle(mib_per_s))
 
 
 def _throttle(mib_per_s: int) -> str:
@@ -74,71 +68,6 @@ def _throttle(mib_per_s: int) -> str:
     return f"table inet throttle {{{chains}\n}}\n" if mib_per_s else ""
 
 
-def _removal(table: str) -> str:
+def removal(table: str) -> str:
     # Made first, in case it is absent.
     return f"table {table}\ndelete table {table}\n"
-
-
-class OutputFilter:
-    """Holds the gateway's uid to the floor, in case its own checks fail. Everything here blocks."""
-
-    def __init__(self, name: str, uid: int) -> None:
-        self._table, self._uid = f"inet {name}", uid
-        self._installed: tuple[Site, bytes] | None = None
-        self._generation = b""
-        self._lock = threading.Lock()
-        self._removed = False
-
-    def ensure(self, site: Site) -> None:
-        with self._lock:
-            if self._removed:
-                return
-            if self._installed and self._installed[0] == site:
-                generation = netfilter.generation()
-                if generation == self._generation or self._listing() == self._installed[1]:
-                    self._generation = generation
-                    return
-                _log.warning("The egress filter was removed or changed, and is installed again")
-            load(_removal(self._table) + self._rules(site))
-            self._installed = site, self._listing()
-
-    def remove(self) -> None:
-        with self._lock, contextlib.suppress(HostError):
-            self._removed = True
-            load(_removal(self._table))
-
-    def _listing(self) -> bytes:
-        try:
-            return tools.run(["nft", "list", "table", *self._table.split()])
-        except HostError:
-            return b""
-
-    def _rules(self, site: Site) -> str:
-        opened = [
-            f"{'ip6' if ':' in each else 'ip'} daddr {each} meta l4proto {{ tcp, udp }} th dport 53"
-            for each in site.resolvers
-        ]
-        opened += [
-            f"ip daddr {network} tcp dport {port or '1-65535'}" for network, port in site.exceptions
-        ]
-        opened += [
-            f"ip daddr {each} tcp dport {{ 80, 443 }}"
-            for found in site.mirrors.values()
-            for each in found
-        ]
-        closed = ["meta nfproto ipv6", "fib daddr type != unicast"]
-        closed += [f"ip daddr {network}" for network in (*RESERVED, *site.blocked)]
-        rules = "\n".join(
-            [*(f"{each} accept" for each in opened), *(f"{each} reject" for each in closed)]
-        )
-        return f"""
-            table {self._table} {{
-                chain gateway {{
-                    {rules}
-                }}
-                chain output {{
-                    type filter hook output priority -150; policy accept;
-                    meta skuid {self._uid} jump gateway
-                }}
-            }}
-        """

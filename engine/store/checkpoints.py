@@ -14,13 +14,13 @@ from pathlib import Path
 import msgspec
 
 from engine.errors import CheckpointUnusable
-from engine.failpoints import failpoint
 from engine.host.volume import Volume
 from engine.records import SHARED, Shape
 from engine.store import files
 from engine.store.manifest import DISK, FORMAT_VERSION, Checkpoint, Manifest, Platform
 from engine.store.seals import Seal, SealedFile, check_file, seal_file
 from engine.store.space import Space
+from engine.util.failpoints import failpoint
 
 _MANIFEST = "manifest.json"
 _MAX_KNOWN = 32

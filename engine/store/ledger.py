@@ -7,12 +7,10 @@ import contextlib
 from collections.abc import Collection, Iterable
 
 from engine.errors import CheckpointUnusable
-from engine.records import SHARED, SandboxRecord, Template
+from engine.records import BUILT_IN, SHARED, SandboxRecord, Template
 from engine.store.checkpoints import CheckpointStore
 from engine.store.seals import WINDOW, window_entries
 from engine.store.tables import Tables
-
-_BUILT_IN = ""
 
 
 class _Account:
@@ -37,8 +35,8 @@ class Ledger:
 
     async def saved_bytes(self, owner: str) -> int:
         """Reads the manifests of the checkpoints that are new since the last call."""
-        await self._settle(_BUILT_IN, ())
-        await self._settle(owner, self._accounts[_BUILT_IN].windows)
+        await self._settle(BUILT_IN, ())
+        await self._settle(owner, self._accounts[BUILT_IN].windows)
         return len(self._accounts[owner].windows) * WINDOW
 
     def _on_change(
@@ -47,7 +45,7 @@ class Ledger:
         for record, step in ((new, 1), (old, -1)):
             if record is None:
                 continue
-            account = self._accounts[_BUILT_IN if record.owner == SHARED else record.owner]
+            account = self._accounts[BUILT_IN if record.owner == SHARED else record.owner]
             for name in _checkpoints(record):
                 account.names[name] += step
                 if not account.names[name]:
@@ -83,7 +81,7 @@ class Ledger:
                     windows.update(map(hash, window_entries(seal)))
             return array.array("q", (each for each in windows if each not in shared))
 
-        if owner != _BUILT_IN and name in self._accounts[_BUILT_IN].names:
+        if owner != BUILT_IN and name in self._accounts[BUILT_IN].names:
             return array.array("q")
         return await asyncio.to_thread(read)
 

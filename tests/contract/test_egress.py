@@ -1,4 +1,4 @@
-"""The bypasses that matter most, on every VMM. The rest are in tests/egress."""
+"""The bypasses that matter most, on every VMM. The rest are in tests/e2e/egress."""
 
 from e2b import Secret
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from e2b_compat.server import engine_config
+from e2b_compat.server.main import engine_config
 from e2b_compat.settings import Settings, UsageError, flag, load_settings
 
 NOBODY = pwd.getpwnam("nobody")

@@ -8,8 +8,8 @@ import pytest
 from cryptography import x509
 from cryptography.x509.verification import PolicyBuilder, Store
 
-from e2b_compat import tls
 from e2b_compat.client_file import ClientFile
+from e2b_compat.server import tls
 
 
 def test_the_ca_vouches_for_its_domain_only_and_is_kept(tmp_path):

@@ -78,7 +78,10 @@ def test_a_dead_vm_is_freed_even_if_that_cannot_be_recorded_yet(server, sandbox)
 
 
 def test_a_background_loop_that_fails_is_logged_and_goes_on(faulty):
-    for point, loop in (("watch.looking", "Fleet.watch"), ("usage.sampling", "UsageSampler.run")):
+    for point, loop in (
+        ("watch.looking", "Machines.watch"),
+        ("usage.sampling", "UsageSampler.run"),
+    ):
         faulty.arm(point, "bug")
         eventually(lambda loop=loop: f"{loop} failed" in faulty.log.read_text())
     sandbox = Sandbox.create()
@@ -88,7 +91,7 @@ def test_a_background_loop_that_fails_is_logged_and_goes_on(faulty):
 
 
 def test_a_bug_in_a_templates_installation_marks_it_as_failed(faulty):
-    bug = "import engine.built_ins; engine.built_ins.build_disk = lambda *_: 1 / 0"
+    bug = "import engine.templates.built_ins; engine.templates.built_ins.build_disk = lambda *_: 1 / 0"
     faulty.restart("--templates", "base,code-interpreter-v1", prelude=bug)
     eventually(lambda: "failed" in [each["state"] for each in faulty.get("/built-in-templates")])
     assert "ZeroDivisionError" in faulty.log.read_text()
@@ -111,7 +114,7 @@ def test_a_start_that_runs_out_of_time_says_so_and_is_logged(faulty):
 
 # The first two restores end as Firecracker's do when KVM fails the first run of a vCPU.
 FLAKY_KVM = """
-from engine.vmm.qemu import Qemu
+from engine.vm.drivers.qemu import Qemu
 restore, failures = Qemu.restore, [1, 2]
 async def flaky(self, enclosure, *arguments):
     await restore(self, enclosure, *arguments)

@@ -9,9 +9,9 @@ import subprocess
 import msgspec
 import pytest
 
-from engine import certificates
-from engine.architecture import architecture
-from engine.images.parts import build_parts
+from engine.host.architecture import architecture
+from engine.util import certificates
+from engine.vm.images.parts import build_parts
 from envd import build_tasks
 from tests.support.assets import CACHE
 from tests.support.loopback import serving

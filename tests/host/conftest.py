@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from engine import certificates
 from engine.host import syscalls
+from engine.util import certificates
 from tests.support.debian_disk import ADDRESS, make_installed_disk
 from tests.support.debian_host import DebianHost
 from tests.support.internet import ALLOWED, PUBLIC_CA, RESOLVER, Internet

@@ -11,11 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import engine
-from e2b_compat.built_ins import load_recipe
+from e2b_compat.services.recipes import load_recipe
 from e2b_compat.settings import BUILT_IN_TEMPLATES
-from engine.images import debian
-from engine.images.cache import cached, content_key
-from engine.images.parts import build_parts
+from engine.vm.images import debian
+from engine.vm.images.cache import cached, content_key
+from engine.vm.images.parts import build_parts
 
 REPOSITORY = Path(__file__).parents[2]
 CACHE = Path(os.environ.get("TEST_CACHE_DIR", "/var/tmp/e2b-compat-tests/cache"))

@@ -5,11 +5,12 @@ import tempfile
 from pathlib import Path
 
 import engine
-from e2b_compat.built_ins import load_recipe
+from e2b_compat.services.recipes import load_recipe
 from engine.host import package_tools, tools
-from engine.images import debian, recipes
-from engine.images.cache import cached, content_key
-from engine.images.parts import build_parts, guest_packages
+from engine.templates import recipes
+from engine.vm.images import debian
+from engine.vm.images.cache import cached, content_key
+from engine.vm.images.parts import build_parts, guest_packages
 from tests.support import assets, manual
 from tests.support.internet import RESOLVER
 

@@ -9,7 +9,7 @@ import socket
 import subprocess
 from pathlib import Path
 
-from engine.vmm.qemu import emulated_kernel_arguments, locate_qemu
+from engine.vm.drivers.qemu import emulated_kernel_arguments, locate_qemu
 from tests.support import debian_disk
 from tests.support.debian_disk import ADDRESS, ROUTER, SHELL_PORT
 from tests.support.internet import HOST, ip

@@ -12,8 +12,8 @@ import time
 from pathlib import Path
 
 from engine.host import hardware, tools
-from engine.images.parts import build_parts, guest_packages
-from engine.vmm.qemu import emulated_kernel_arguments, locate_qemu
+from engine.vm.drivers.qemu import emulated_kernel_arguments, locate_qemu
+from engine.vm.images.parts import build_parts, guest_packages
 from tests.support.assets import CACHE
 from tests.support.waiting import eventually
 

@@ -15,14 +15,14 @@ from unittest import mock
 
 import uvloop
 
-from e2b_compat import tls
-from e2b_compat.credentials import Credentials
-from e2b_compat.gaps import Gaps
 from e2b_compat.http.protocol import serving
-from e2b_compat.router import Router
+from e2b_compat.server import tls
+from e2b_compat.server.router import Router
+from e2b_compat.services.credentials import Credentials
+from e2b_compat.services.gaps import Gaps
 from engine import Environment, Guest, NotFound, Options, Sandbox, State
 from engine.guest import client
-from engine.nonblocking import connect
+from engine.util.nonblocking import connect
 
 CREDENTIALS = Credentials(None, b"key")
 

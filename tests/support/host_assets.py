@@ -1,7 +1,7 @@
 """What the tests download to imitate other hosts."""
 
-from engine.images import debian
-from engine.images.cache import cached, content_key
+from engine.vm.images import debian
+from engine.vm.images.cache import cached, content_key
 from tests.support.assets import CACHE
 
 _PACKAGES = (

@@ -28,8 +28,8 @@ import dns.rcode
 import dns.rdatatype
 import dns.rrset
 
-from engine import certificates
 from engine.host import network, syscalls
+from engine.util import certificates
 
 PUBLIC_CA = certificates.make_ca("Simulated public CA")
 HOST, ALLOWED, FORBIDDEN, CDN, API, DEAD = (f"93.184.1.{n}" for n in (2, 10, 20, 30, 40, 50))

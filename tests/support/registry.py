@@ -10,9 +10,9 @@ import tarfile
 
 import httpx
 
-from engine import certificates
-from engine.architecture import architecture
-from engine.images.parts import guest_packages
+from engine.host.architecture import architecture
+from engine.util import certificates
+from engine.vm.images.parts import guest_packages
 from tests.support import assets
 from tests.support.internet import API, PUBLIC_CA
 from tests.support.waiting import accepts, eventually

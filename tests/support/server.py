@@ -13,8 +13,8 @@ from pathlib import Path
 import httpx
 
 from e2b_compat.client_file import ClientFile
-from engine.fleet import host_name
 from engine.host.cgroups import Cgroup
+from engine.vm.machines import host_name
 from tests.support import assets
 from tests.support.waiting import accepts, eventually
 

@@ -8,7 +8,7 @@ import tomllib
 
 import httpx
 
-from engine import certificates
+from engine.util import certificates
 from tests.support.debian_disk import ADDRESS, FIRECRACKER
 from tests.support.internet import PUBLIC_CA
 from tests.support.manual import block

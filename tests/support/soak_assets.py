@@ -2,15 +2,13 @@
 
 import hashlib
 import subprocess
-import sys
 
 import engine
-from e2b_compat.built_ins import load_recipe
-from engine.images import debian
-from engine.images.cache import cached, content_key
-from tests.support.assets import CACHE, REPOSITORY, python_client
+from e2b_compat.services.recipes import load_recipe
+from engine.vm.images import debian
+from engine.vm.images.cache import cached, content_key
+from tests.support.assets import CACHE, python_client
 
-FORMAT_1 = "9ca8b96"
 DESKTOP_CLIENTS = ("e2b-desktop", "playwright")
 USE_ARCHIVE = "echo 'deb [trusted=yes] http://packages.test/ ./' > /etc/apt/sources.list"
 _ARCHIVED = (
@@ -19,14 +17,6 @@ _ARCHIVED = (
     *("fuse3", "iptables", "git", "nfs-common", "less", "nftables", "iputils-ping", "jq"),
     *("iproute2", "procps", "dbus", "kmod"),
 )
-_BUILD_RELEASE = """
-import pathlib, engine
-from e2b_compat.built_ins import load_recipe
-from engine.images.parts import build_parts
-cache = pathlib.Path("cache").absolute()
-build_parts(cache)
-engine.build_disk(cache, load_recipe("base"))
-"""
 
 
 def debian_archive():
@@ -50,19 +40,7 @@ def debian_archive():
     return packages | {"/./Packages": (directory / "Packages").read_bytes()}
 
 
-def release(commit):
-    """That commit's files, with its images in `cache`."""
-
-    def build(product):
-        files = subprocess.check_output(["git", "archive", commit], cwd=REPOSITORY)
-        subprocess.run(["tar", "-x"], input=files, cwd=product, check=True)
-        subprocess.run([sys.executable, "-c", _BUILD_RELEASE], cwd=product, check=True)
-
-    return cached(CACHE, f"test-release-{commit}", "1", f"Building release {commit}", build)
-
-
 def fetch():
     debian_archive()
-    release(FORMAT_1)
     python_client(*DESKTOP_CLIENTS)
     engine.build_disk(CACHE, load_recipe("desktop"))

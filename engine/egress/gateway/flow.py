@@ -10,7 +10,7 @@ from engine.egress.gateway.requests import Refused
 from engine.egress.gateway.route import Route
 from engine.egress.gateway.sniffing import MAX_HEAD_BYTES, Presented, sniff_http, sniff_tls
 from engine.egress.policy import HTTP, HTTPS, Mode
-from engine.nonblocking import readable
+from engine.util.nonblocking import readable
 
 _SNIFFERS = {HTTP: sniff_http, HTTPS: sniff_tls}
 _DNS_PORT, _DNS_IDLE_S = 53, 10

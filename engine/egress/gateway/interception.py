@@ -11,7 +11,6 @@ from typing import Any
 
 import h11
 
-from engine import buffering
 from engine.egress.gateway import leaves, requests
 from engine.egress.gateway.masking import Masker
 from engine.egress.gateway.requests import Refused, RequestParser
@@ -19,7 +18,8 @@ from engine.egress.gateway.route import Route
 from engine.egress.gateway.sniffing import MAX_HEAD_BYTES
 from engine.egress.gateway.sockets import MeteredReader, Stream
 from engine.egress.policy import HTTPS
-from engine.hop_by_hop import end_to_end
+from engine.util import buffering
+from engine.util.hop_by_hop import end_to_end
 
 _HANDSHAKE_TIMEOUT_S = 30
 _IDLE_TIMEOUT_S = 300

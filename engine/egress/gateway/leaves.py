@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from engine import certificates
+from engine.util import certificates
 
 _LEAF_DAYS, _REUSE_S = 30, 24 * 3600
 

@@ -10,13 +10,13 @@ import traceback
 from collections.abc import Coroutine
 from typing import Any, ClassVar
 
-from engine import buffering
 from engine.egress.gateway import dns_service, sockets
 from engine.egress.gateway.flow import serve_flow
 from engine.egress.gateway.route import Route
 from engine.egress.gateway.tenant import MAX_LOOKUPS, Tenant
 from engine.host.network import IP_PKTINFO
-from engine.nonblocking import readable
+from engine.util import buffering
+from engine.util.nonblocking import readable
 
 MAX_FLOWS = 512
 _ASSURED_FLOWS = 16  # What every sandbox still gets when the gateway is nearly full.

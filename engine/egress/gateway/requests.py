@@ -6,8 +6,8 @@ from typing import Any
 import h11
 
 from engine.egress.gateway.sniffing import MAX_HEAD_BYTES, authority_name
-from engine.hop_by_hop import Headers, end_to_end
 from engine.records import Injection
+from engine.util.hop_by_hop import Headers, end_to_end
 
 _HEAD_END = re.compile(rb"\n\r?\n")
 _BARE_LF_OR_FOLD = re.compile(rb"(?<!\r)\n|\n[ \t]|\r(?!\n)")

@@ -11,7 +11,7 @@ from engine.egress.gateway.resolver import LookupFailed
 from engine.egress.gateway.tenant import Tenant
 from engine.egress.messages import Decision
 from engine.egress.policy import Mode, Verdict
-from engine.nonblocking import connect
+from engine.util.nonblocking import connect
 
 _DIAL_TIMEOUT_S, _LAST_DIAL_TIMEOUT_S = 4, 15
 _MAX_DIALS = 4

@@ -8,9 +8,9 @@ import socket
 import struct
 from collections.abc import Callable
 
-from engine import buffering
 from engine.egress.gateway.sniffing import MAX_HEAD_BYTES, Presented
-from engine.nonblocking import readable, writable
+from engine.util import buffering
+from engine.util.nonblocking import readable, writable
 
 READ_BYTES = 128 * 1024
 _SNIFF_TIMEOUT_S = 10

@@ -1,0 +1,55 @@
+"""Starts a server as a child of this process, and waits for its templates."""
+
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+
+import msgspec
+
+from e2b_compat.client_file import ClientFile
+from e2b_compat.settings import Settings, UsageError, flag
+
+
+def start_server(settings: Settings) -> subprocess.Popen[bytes]:
+    from e2b_compat.server.main import engine_config
+
+    engine_config(settings)  # Here a mistake is blamed on the file, not on the flag made from it.
+    values = msgspec.structs.asdict(settings)
+    flags = [
+        f"{flag(name)}={','.join(value) if isinstance(value, list) else value}"
+        for name, value in values.items()
+        if value is not None
+    ]
+    # It stops if this process is killed, and Ctrl-C reaches it only after the command has ended.
+    argv = [
+        "setpriv",
+        "--pdeathsig",
+        "TERM",
+        sys.executable,
+        "-P",
+        "-m",
+        "e2b_compat",
+        "serve",
+        *flags,
+    ]
+    return subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=sys.stderr, process_group=0)
+
+
+def await_templates(client: ClientFile, names: Sequence[str]) -> None:
+    said = None
+    while pending := [
+        each
+        for each in client.get("/built-in-templates")
+        if each["name"] in names and each["state"] != "ready"
+    ]:
+        name, detail = pending[0]["name"], pending[0]["detail"]
+        if pending[0]["state"] == "failed":
+            raise UsageError(f"the {name} template could not be built: {detail}")
+        if said != (name, detail):
+            said = name, detail
+            print(
+                f"e2b-compat: waiting for {name} ({detail}); --templates base would not",
+                file=sys.stderr,
+            )
+        time.sleep(0.5)

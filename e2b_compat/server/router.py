@@ -1,0 +1,86 @@
+"""Sends each request to the control plane, or to a port of one sandbox."""
+
+import collections
+import re
+import resource
+
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse
+from starlette.types import Receive, Scope, Send
+
+from e2b_compat.control.app import ControlPlane
+from e2b_compat.envd_api.app import serve_envd
+from e2b_compat.envd_api.envelopes import MAX_MESSAGE_BYTES
+from e2b_compat.http.budget import Budget, Claim
+from e2b_compat.http.errors import ApiError, as_api_error, sandbox_not_found
+from e2b_compat.http.protocol import charge_to
+from e2b_compat.proxy.forward import serve_port
+from e2b_compat.services.bundle import Services
+from engine import EngineError, wire
+
+_SANDBOX_HOST = re.compile(r"([0-9]+)-([^.]*)\..*")
+_TARGET = re.compile(r"([0-9]{1,5}) ([a-z0-9]{1,64})(?:-[a-z0-9]+)?")
+MAX_REQUESTS = 2048  # To one sandbox. Those that still read their message have no guest connection.
+
+
+class Router:
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._control = ControlPlane(services)
+        # Each takes two descriptors, and the control plane must always have some.
+        self._free_slots = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
+        self._requests = collections.defaultdict[str, int](int)
+        self._messages = Budget(each=4 * MAX_MESSAGE_BYTES, in_all=16 * MAX_MESSAGE_BYTES)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        headers = request.headers
+        if named := _SANDBOX_HOST.fullmatch(headers.get("host", "").lower()):
+            text = f"{named[1]} {named[2]}"
+        elif "e2b-sandbox-id" in headers and not _is_api_call(request):
+            text = f"{headers.get('e2b-sandbox-port', wire.PORT)} {headers['e2b-sandbox-id']}"
+        else:
+            await self._control(scope, receive, send)
+            return
+        target = _TARGET.fullmatch(text)
+        if not target or not 0 < int(target[1]) < 65536:
+            await PlainTextResponse("invalid sandbox id or port", 400)(scope, receive, send)
+            return
+        try:
+            await self._to_sandbox(request, send, target[2], int(target[1]))
+        except (ApiError, EngineError) as error:
+            charge_to(request, None)  # A stranger who reads no refusals costs the sandbox nothing.
+            await as_api_error(error).response()(scope, receive, send)
+
+    async def _to_sandbox(self, request: Request, send: Send, sandbox_id: str, port: int) -> None:
+        sandbox = self._services.engine.sandboxes.find(sandbox_id)
+        if sandbox is None:
+            raise sandbox_not_found(sandbox_id)
+        if self._free_slots == 0:
+            message = "the server has its maximum number of concurrent requests to sandboxes"
+            raise ApiError(429, message, sandboxId=sandbox_id)
+        if self._requests[sandbox_id] >= MAX_REQUESTS:
+            message = f"this sandbox has the maximum number of concurrent requests ({MAX_REQUESTS})"
+            raise ApiError(429, message, sandboxId=sandbox_id)
+        self._free_slots -= 1
+        self._requests[sandbox_id] += 1
+        try:
+            if port == wire.PORT:
+                if request.scope["path"] != "/health":  # Which needs no token.
+                    charge_to(request, f"sandbox {sandbox_id}")
+                with Claim(self._messages, sandbox_id) as request.scope["claim"]:
+                    await serve_envd(self._services, sandbox, request, send)
+            else:
+                charge_to(request, f"the ports of sandbox {sandbox_id}")
+                await serve_port(self._services, sandbox, port, request, send)
+        finally:
+            self._free_slots += 1
+            self._requests[sandbox_id] -= 1
+            if not self._requests[sandbox_id]:
+                del self._requests[sandbox_id]
+
+
+def _is_api_call(request: Request) -> bool:
+    """Some SDKs send envd's routing headers to the control plane too."""
+    for_envd = request.headers.get("e2b-sandbox-port", str(wire.PORT)) == str(wire.PORT)
+    return for_envd and request.scope["path"].startswith(("/sandboxes/", "/v2/sandboxes/"))

@@ -1,0 +1,1 @@
+"""Sandboxes: their lifecycle, their teams' limits, and their recovery after a restart."""

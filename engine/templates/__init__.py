@@ -1,0 +1,1 @@
+"""Templates and snapshots, which sandboxes start from, and the builds that make them."""

@@ -1,0 +1,262 @@
+"""Templates and snapshots: the named things that sandboxes start from."""
+
+import asyncio
+import collections
+import contextlib
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from engine.errors import InvalidRequest, NotFound, TemplateMissing
+from engine.records import BUILT_IN, DEFAULT_TAG, SHARED, Build, Template, new_id
+from engine.store.checkpoints import CheckpointStore
+from engine.store.tables import Tables
+from engine.util.tasks import Tasks
+
+MAX_TAGS = 1000
+_TAG = "[a-z0-9_.-]{1,128}"
+_REFERENCE = re.compile("(?:([a-z0-9_-]{1,64})/)?([a-z0-9_-]{1,128})(?::(" + _TAG + "))?")
+_UUID = re.compile("[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+
+
+class Reference(NamedTuple):
+    """`[owner/]name[:tag]`, where the name may be an id."""
+
+    owner: str | None
+    name: str
+    tag: str | None
+
+    @classmethod
+    def parse(cls, text: str) -> "Reference":
+        match = _REFERENCE.fullmatch(text.lower()) if text.isascii() else None
+        if not match:
+            raise InvalidRequest(
+                f"invalid template name {text[:200]!r}: use [team/]name[:tag], each of at most 128 "
+                "letters, digits, dashes and underscores, with dots too in the tag"
+            )
+        return cls(match[1], match[2], match[3])
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.owner}/{self.name}" if self.owner else self.name
+
+
+class Tagged(NamedTuple):
+    template: Template
+    tag: str
+
+    @property
+    def build(self) -> Build:
+        return self.template.builds[self.tag]
+
+
+class Catalog:
+    def __init__(
+        self,
+        tables: Tables,
+        store: CheckpointStore,
+        tasks: Tasks,
+        collect_garbage: Callable[[], None],
+    ) -> None:
+        self._tables, self._store, self._tasks = tables, store, tasks
+        self._templates, self._collect_garbage = tables.templates, collect_garbage
+        self._changing = asyncio.Lock()
+        self._in_use: collections.Counter[str] = collections.Counter()
+        self._deleting: set[str] = set()
+
+    def find(self, owner: str, reference: Reference) -> Template | None:
+        if reference.owner not in (None, owner):
+            return None
+        rows = self._templates.rows
+        by_id = [rows[reference.name]] if reference.name in rows else []
+        visible = [
+            template
+            for template in by_id or (each for each in rows.values() if each.name == reference.name)
+            if template.owner in (owner, BUILT_IN) and template.id not in self._deleting
+        ]
+        # A snapshot can be older than a built-in template of the same name, and keeps the name.
+        return max(visible, key=lambda template: template.owner, default=None)
+
+    def shared(self, reference: Reference) -> Template | None:
+        name = reference.full_name
+        return next((each for each in self.templates(SHARED) if name in (each.name, each.id)), None)
+
+    def visible(self, owner: str, reference: Reference) -> Template | None:
+        """A team's own comes first, then a shared one, then a built-in one."""
+        found = self.find(owner, reference)
+        if found and found.owner == owner and found.builds:
+            return found
+        # While a team builds its own for the first time, the shared one still serves.
+        return (owner != BUILT_IN and self.shared(reference)) or found
+
+    def get(self, owner: str, text: str) -> Template:
+        reference = Reference.parse(text)
+        template = self.visible(owner, reference)
+        if template is None:
+            raise TemplateMissing(f"template '{text}' not found", reference.full_name)
+        return template
+
+    def resolve(self, owner: str, text: str) -> Tagged:
+        """In place of a tag, `text` may have the id of a build that has one."""
+        template, reference = self.get(owner, text), Reference.parse(text)
+        wanted = reference.tag or DEFAULT_TAG
+        if wanted in template.builds:
+            return Tagged(template, wanted)
+        for tag, build in template.builds.items():
+            if build.id == wanted:
+                return Tagged(template, tag)
+        if not template.builds:
+            raise NotFound(f"template '{reference.name}' is still being built for the first time")
+        raise NotFound(f"tag '{wanted}' does not exist for template '{reference.name}'")
+
+    def templates(self, owner: str) -> list[Template]:
+        return [each for each in self._templates.rows.values() if each.owner == owner]
+
+    def snapshots(self, owner: str) -> list[Tagged]:
+        return [
+            Tagged(template, tag)
+            for template in self.templates(owner)
+            for tag, build in template.builds.items()
+            if build.source_sandbox
+        ]
+
+    def current(self, template_id: str, build_id: str) -> Build | None:
+        """A build as it now is, unless it has lost all its tags."""
+        template = self._templates.rows.get(template_id)
+        builds = template.builds.values() if template else ()
+        return next((build for build in builds if build.id == build_id), None)
+
+    @contextlib.contextmanager
+    def using(self, source: Tagged) -> Iterator[None]:
+        """Keep a template from deletion until what is made from it is recorded."""
+        self._in_use[source.template.id] += 1
+        try:
+            with self._store.pinned(source.build.checkpoint_id, *source.build.booted.values()):
+                yield
+        finally:
+            self._in_use -= collections.Counter([source.template.id])
+
+    def check_name(self, owner: str, name: str) -> Reference:
+        """For a name that `owner` is about to give to something."""
+        reference = Reference.parse(name)
+        if reference.owner not in (None, owner):
+            raise InvalidRequest(f"a name cannot begin with another team's: '{name}'")
+        if existing := self.find(owner, reference):
+            _require_changeable(existing)
+        checked_tags([reference.tag] if reference.tag else [])
+        return reference
+
+    async def add(self, owner: str, name: str | None, builds: Mapping[str, Build]) -> Template:
+        """Point tags of the template with this name or id at builds. It is made if need be."""
+        async with self._changing:
+            template = self.find(owner, Reference(None, name, None)) if name else None
+            if template and template.owner != owner:  # Installed since the name was checked.
+                _require_changeable(template)
+            template = template or Template(
+                id=new_id(), owner=owner, name=name, created_at=time.time(), builds={}
+            )
+            return await self._put(template, {**template.builds, **builds})
+
+    async def update_booted(
+        self, template_id: str, build_id: str, change: Callable[[dict[str, str]], dict[str, str]]
+    ) -> None:
+        async with self._changing:
+            if template := self._templates.rows.get(template_id):
+                builds = {
+                    tag: replace(each, booted=change(each.booted)) if each.id == build_id else each
+                    for tag, each in template.builds.items()
+                }
+                await self._put(template, builds)
+
+    async def assign_tags(self, owner: str, target: str, tags: Sequence[str]) -> Build:
+        async def work() -> Build:
+            async with self._changing:
+                source = self.resolve(owner, target)
+                _require_changeable(source.template)
+                moved = dict.fromkeys(tags, replace(source.build, tagged_at=time.time()))
+                await self._put(source.template, {**source.template.builds, **moved})
+                return source.build
+
+        return await self._tasks.complete(work())
+
+    async def remove_tags(self, owner: str, text: str, tags: Sequence[str]) -> None:
+        async def work() -> None:
+            async with self._changing:
+                template = self.get(owner, text)
+                _require_changeable(template)
+                kept = {tag: each for tag, each in template.builds.items() if tag not in tags}
+                if DEFAULT_TAG in tags:
+                    raise InvalidRequest(f"the '{DEFAULT_TAG}' tag cannot be removed")
+                await self._put(template, kept)
+
+        await self._tasks.complete(work())
+
+    async def delete(self, owner: str, text: str, only_if: Callable[[Template], bool]) -> None:
+        """`only_if` is asked once nothing else stands in the way."""
+        async with self._changing:
+            template = self.find(owner, Reference.parse(text)) or self.get(owner, text)
+            _require_changeable(template)
+            records = self._tables.sandboxes.rows.values()
+            if self._in_use[template.id] or any(
+                each.template_id == template.id for each in records
+            ):
+                raise InvalidRequest(
+                    f"cannot delete '{text}': running or paused sandboxes are based on it"
+                )
+            if not only_if(template):
+                return
+            self._deleting.add(template.id)
+            try:
+                await self._templates.delete(template.id)
+            finally:
+                self._deleting.discard(template.id)
+        self._collect_garbage()
+
+    async def share(self, template: Template, tag: str, build: Build) -> Template:
+        async with self._changing:
+            template = self._templates.rows.get(template.id, template)
+            build = replace(build, tagged_at=time.time())
+            return await self._put(template, {**template.builds, tag: build})
+
+    async def unshare(self, reference: Reference) -> None:
+        """Only its tag, if it has one."""
+        async with self._changing:
+            template = self.shared(reference)
+            if template is None or reference.tag not in (None, *template.builds):
+                raise NotFound("no template is published under that name")
+            kept = {tag: each for tag, each in template.builds.items() if tag != reference.tag}
+            if reference.tag and kept:
+                await self._put(template, kept)
+            else:
+                await self._templates.delete(template.id)
+                self._collect_garbage()
+
+    async def _put(self, template: Template, builds: dict[str, Build]) -> Template:
+        if len(builds) > MAX_TAGS:
+            raise InvalidRequest(f"a template can have at most {MAX_TAGS} tags")
+        template = replace(template, builds=builds)
+        await self._templates.put(template)
+        self._collect_garbage()
+        return template
+
+
+def checked_tags(tags: Sequence[str]) -> list[str]:
+    if len(tags) > MAX_TAGS:
+        raise InvalidRequest(f"a template can have at most {MAX_TAGS} tags")
+    for tag in tags:
+        if not re.fullmatch(_TAG, tag, re.ASCII | re.IGNORECASE) or _UUID.fullmatch(tag.lower()):
+            raise InvalidRequest(
+                f"invalid tag {tag[:200]!r}: use at most 128 letters, digits, dots, dashes and "
+                "underscores, and not a UUID"
+            )
+    return list(dict.fromkeys(tag.lower() for tag in tags))
+
+
+def _require_changeable(template: Template) -> None:
+    if template.owner == BUILT_IN:
+        raise InvalidRequest(f"'{template.name}' is a built-in template, which cannot be changed")
+    if template.owner == SHARED:
+        raise InvalidRequest(f"'{template.name}' is shared, and only the operator can change it")

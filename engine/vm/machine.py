@@ -1,0 +1,301 @@
+"""One VM, from the directory that records the intent to make it until nothing of it is left."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+
+from engine.config import UNLIMITED, Throughput
+from engine.errors import EngineError, HostError, SandboxDamaged, SandboxStalled
+from engine.guest.client import Guest
+from engine.host.cgroups import Cgroup
+from engine.host.enclosure import Enclosure
+from engine.records import Shape
+from engine.store import files
+from engine.store.extents import read_extents, unshared_bytes
+from engine.store.manifest import DISK, INITRAMFS, KERNEL, MEMORY, RUNTIME, Checkpoint, Platform
+from engine.store.seals import Seal, SealedFile
+from engine.util.failpoints import failpoint
+from engine.vm.drivers.selection import DRIVERS
+from engine.vm.memory import allowed_mib, needed_mib
+from engine.vm.writes import Writes
+
+DISK_FULL = "the server's disk is full"
+DAMAGE = "the server's disk lost some of what this sandbox wrote, so its files may be damaged"
+_DESCRIPTION = "machine.json"
+
+
+class Description(msgspec.Struct, frozen=True):
+    """What a later server needs to adopt the VM. Add fields with defaults only."""
+
+    uid: int
+    shape: Shape
+    platform: Platform
+    disk_bytes: int
+    parts: dict[str, Seal]
+
+
+class Machine:
+    def __init__(
+        self,
+        directory: Path,
+        cgroup: Cgroup,
+        description: Description,
+        throughput: Throughput = UNLIMITED,
+    ) -> None:
+        self.id, self.description, self._throughput = directory.name, description, throughput
+        self._driver = DRIVERS[description.platform.vmm]
+        self.enclosure = Enclosure(directory, self._driver.jail(directory), description.uid, cgroup)
+        self.enclosure.on_log = self._on_log
+        self.enclosure.routine_log_lines = self._driver.routine_log_lines
+        self.guest = self._new_guest()
+        # The checkpoint that the next one will share most of its blocks with.
+        self.parent: Checkpoint | None = None
+        # Holds the memory as of the last save. Trusted only while `_base_is_current`.
+        self._base = directory / "base-memory"
+        self._base_is_current = False
+        self.needed_mib = needed_mib(description.shape, self._driver)
+        self.parked = False
+        self.writes = Writes()
+        self.stall: str | None = None  # Why it is to stay frozen until there is room.
+        self.stalled_at = 0.0
+        self.stalled = asyncio.Event()
+        self.waiting_for_room = False  # The VMM has stopped by itself.
+        self.damaged = False
+        self.on_stall: Callable[[], None] = lambda: None  # Also when it ends.
+        self.on_damage: Callable[[], None] = lambda: None
+        self._frozen = self._saving = False
+        self._captured_at_total = 0
+        self._settling = asyncio.Lock()
+
+    @classmethod
+    def adopt(cls, directory: Path, cgroup: Cgroup) -> "Machine | None":
+        try:
+            description = msgspec.json.decode(
+                (directory / _DESCRIPTION).read_bytes(), type=Description
+            )
+        except (FileNotFoundError, msgspec.MsgspecError):
+            return None
+        machine = cls(directory, cgroup, description)
+        machine.writes = Writes(unknown=description.disk_bytes)
+        return machine if machine.enclosure.adopt() else None
+
+    @property
+    def parts(self) -> dict[str, SealedFile]:
+        directory = self.enclosure.directory / "parts"
+        return {
+            name: SealedFile(directory / name, seal)
+            for name, seal in self.description.parts.items()
+        }
+
+    async def prepare(
+        self, source: Checkpoint, parts: Mapping[str, SealedFile], *, cold: bool
+    ) -> None:
+        def both() -> None:
+            self.enclose()
+            self.furnish(source, parts, cold=cold)
+
+        self.enclosure.directory.mkdir(mode=0o700)
+        await failpoint("start.recorded")
+        await asyncio.to_thread(both)
+        await failpoint("start.furnished")
+
+    def enclose(self) -> None:
+        """Blocks."""
+        shape = self.description.shape
+        memory_mib = allowed_mib(shape, self._driver)
+        # One CPU more for the VMM's own threads.
+        self.enclosure.build(shape.vcpus + 1, memory_mib, self._throughput.network_mib_per_s)
+
+    def furnish(self, source: Checkpoint, parts: Mapping[str, SealedFile], *, cold: bool) -> None:
+        """Blocks."""
+        directory, jail = self.enclosure.directory, self.enclosure.jail
+        (directory / _DESCRIPTION).write_bytes(msgspec.json.encode(self.description))
+        (directory / "parts").mkdir()
+        for name, part in parts.items():
+            files.link(part.path, directory / "parts" / name)
+        for name in (KERNEL, INITRAMFS, RUNTIME) if cold else (RUNTIME,):
+            files.link(parts[name].path, jail / name)
+        files.clone(source.file(DISK).path, jail / DISK, self.description.uid)
+        if cold:
+            files.make_empty(self._base, self.description.shape.memory_mib * 2**20)
+        else:
+            files.link(source.file(MEMORY).path, self._base)
+
+    async def launch(self, source: Checkpoint, *, cold: bool) -> None:
+        if cold:
+            await self._driver.boot(self.enclosure, self.description.shape, self._throughput)
+        else:
+            await self._driver.restore(self.enclosure, source, self._throughput)
+        self.parent, self._base_is_current = source, True
+        self.count_writes()
+        await failpoint("start.launched")
+
+    async def limit(self, throughput: Throughput) -> None:
+        await self._driver.limit(self.enclosure, throughput)
+        await asyncio.to_thread(self.enclosure.network.limit, throughput.network_mib_per_s)
+
+    async def freeze(self) -> None:
+        self._frozen = True
+        await self._command()
+
+    async def thaw(self) -> None:
+        """It stays frozen while it is stalled."""
+        self._frozen = False
+        await self._command()
+
+    def set_stall(self, reason: str | None) -> None:
+        """Takes effect with `settle`."""
+        if reason == self.stall:
+            return
+        self.stall, self.stalled_at = reason, time.monotonic()
+        if reason:
+            self.stalled.set()
+        else:
+            self.stalled.clear()
+        self.on_stall()
+
+    async def settle(self) -> None:
+        if not self._frozen:  # Or its thaw will see to it.
+            await self._command()
+
+    def refusal(self, *, reading: bool = False) -> EngineError | None:
+        """Why its guest is not to be used. What is left on a damaged disk may still be read."""
+        if self.damaged and not reading:
+            return SandboxDamaged(f"{DAMAGE}; read what you need, then kill it or roll it back")
+        if self.stall:
+            return SandboxStalled(f"the sandbox is stalled until there is room: {self.stall}")
+        return None
+
+    def guest_for_clients(self, *, reading: bool) -> Guest:
+        if refusal := self.refusal(reading=reading):
+            refusing = self._new_guest()
+            refusing.close(refusal)
+            return refusing
+        return self.guest
+
+    async def check_disk(self) -> None:
+        """Find out whether a write has been lost, also after the VMM was told it succeeded."""
+
+        def flush() -> bool:
+            with self._open_disk() as disk:
+                try:
+                    os.fdatasync(disk)
+                except OSError:
+                    return False
+            return True
+
+        self.enclosure.read_log()
+        with contextlib.suppress(OSError, HostError):  # It has ended, or tampered with its jail.
+            if not await asyncio.to_thread(flush):
+                self._mark_damaged()
+
+    async def park(self) -> None:
+        """Freeze it so that it uses no CPU at all. Only `unpark` and its end may follow."""
+        await self.freeze()
+        self.parked = True
+        if self._driver.polls_when_frozen:
+            self.enclosure.kill(signal.SIGSTOP)
+
+    async def unpark(self) -> None:
+        self.parked = False
+        if self._driver.polls_when_frozen:
+            self.enclosure.kill(signal.SIGCONT)
+        await self.thaw()
+
+    async def capture(self, draft: Path, *, memory: bool) -> None:
+        """Copy the frozen VM into `draft`."""
+        if memory:
+            base = self._base if self._base_is_current else None
+            # A save makes the VMM forget what is dirty, so from here only a new base will do.
+            self._base_is_current = False
+            self.count_writes()
+            self._saving = True
+            try:
+                await self._driver.save(self.enclosure, self.description.shape, base, draft)
+            finally:
+                self._saving = False
+                self.writes.skip()
+            await failpoint("checkpoint.memory")
+        self.count_writes()
+        self._captured_at_total = self.writes.total
+        await asyncio.to_thread(self._copy_disk, draft)
+        await failpoint("checkpoint.disk")
+
+    async def rebase(self, checkpoint: Checkpoint) -> None:
+        """Make the next checkpoint build on one that was just taken."""
+
+        def relink() -> None:
+            self._base.unlink(missing_ok=True)
+            files.link(checkpoint.file(MEMORY).path, self._base)
+
+        self.parent = checkpoint
+        self.writes.measured(0, self._captured_at_total)
+        if checkpoint.has_memory:
+            with contextlib.suppress(OSError):  # The next save is then a full one.
+                await asyncio.to_thread(relink)
+                self._base_is_current = True
+
+    def count_writes(self) -> None:
+        if not self._saving:  # The VMM's own writes are not the guest's.
+            self.writes.count(self.enclosure.pid, self.enclosure.jail / DISK)
+
+    async def measure_writes(self) -> int:
+        """Like `written_bytes`, but free if it has not written since the last time."""
+        if not self.writes.is_measured:
+            total = self.writes.total
+            self.writes.measured(await asyncio.to_thread(self.written_bytes), total)
+        return self.writes.kept
+
+    def written_bytes(self) -> int:
+        """How much of its disk differs from its last checkpoint's. Blocks."""
+        with contextlib.suppress(OSError, HostError), contextlib.ExitStack() as stack:
+            own = read_extents(stack.enter_context(self._open_disk()).fileno()) or []
+            shared = None
+            if self.parent:
+                shared = read_extents(
+                    stack.enter_context(self.parent.file(DISK).path.open()).fileno()
+                )
+            return unshared_bytes(own, shared or [])
+        return 0
+
+    async def _command(self) -> None:
+        async with self._settling:
+            if self._frozen or self.stall:
+                await self._driver.freeze(self.enclosure)
+            else:
+                self.waiting_for_room = False
+                await self._driver.thaw(self.enclosure)
+
+    def _new_guest(self) -> Guest:
+        return Guest(lambda: self.enclosure.network.tcp_socket())
+
+    def _on_log(self, lines: bytes) -> None:
+        if self._driver.failed_write not in lines:
+            return
+        if self._driver.waits_for_room:
+            self.waiting_for_room = True
+        else:
+            self._mark_damaged()
+
+    def _mark_damaged(self) -> None:
+        if self.damaged or self.guest.ended:
+            return
+        self.damaged = True
+        guest, self.guest = self.guest, self._new_guest()
+        guest.close(SandboxDamaged(DAMAGE))  # So that no call under way reports success.
+        self.on_damage()
+
+    def _open_disk(self) -> BinaryIO:
+        size = self.description.disk_bytes
+        return open(self.enclosure.open_output(DISK, range(size, size + 1)), "rb")
+
+    def _copy_disk(self, draft: Path) -> None:
+        with self._open_disk() as disk:
+            files.clone(disk.fileno(), draft / DISK)
