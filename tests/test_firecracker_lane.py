@@ -38,7 +38,7 @@ def test_the_contract_holds_on_firecracker(workspace, ca_directory, selection, r
 
 
 def run_lane(command, home, ca_directory):
-    """Return whether it passed, and its output."""
+    """Run `command` on Firecracker, and return whether it passed and what it printed."""
     parts = build_parts(CACHE)
     problem = kvm_problem(CACHE, parts["kernel"], parts["initramfs"])
     if problem is None:

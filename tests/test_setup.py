@@ -72,7 +72,7 @@ def test_a_recent_system_gets_its_packages(tmp_path, system, version):
 
 
 def test_settings_survive_a_sudo_that_keeps_only_named_variables(tmp_path):
-    """Debian's sudo in a tree of its own, with a bare --preserve-env dropped as sudo-rs drops it."""
+    """Runs Debian's sudo in a separate tree. A bare --preserve-env is dropped, as in sudo-rs."""
     names = "HOME http_proxy HTTPS_PROXY no_proxy PIP_INDEX_URL npm_config_registry SSL_CERT_FILE"
     names += " REQUESTS_CA_BUNDLE NODE_EXTRA_CA_CERTS E2B_COMPAT_DATA_DIR TEST_CACHE_DIR"
     settings = {name: f"/the s3cret of {name}" for name in names.split()}

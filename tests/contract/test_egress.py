@@ -23,7 +23,7 @@ def test_a1_a_forged_address_for_an_allowed_name_leads_to_the_real_one(internet)
     assert set(internet.syns) == {(ALLOWED, 80), (ALLOWED, 443)}
 
 
-def test_a2_sharing_an_allowed_names_address_grants_nothing(server, internet):
+def test_a2_another_site_at_an_allowed_names_address_is_refused(server, internet):
     sandbox = guest(only("good-cdn.test"))
     assert "says hello" in curl(sandbox, "https://good-cdn.test")
     send(sandbox, CDN, 443, get("bad-cdn.test"), sni="bad-cdn.test")

@@ -17,7 +17,10 @@ UNITS = {
 
 
 def says(sandbox, word):
-    """Its status shows only the lines of the current boot id."""
+    """Make the echo unit log `word`, and wait until `systemctl status` shows it.
+
+    The status shows only lines with the current boot id, so this checks that id too.
+    """
     sh(sandbox, f"echo {word} > /run/echo")
     eventually(lambda: f": {word}" in sh(sandbox, "systemctl status echo", user="root"), 120, 0.5)
 

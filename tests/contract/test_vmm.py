@@ -29,7 +29,7 @@ def random_bytes(sandbox):
 
 
 @pytest.mark.quick
-def test_commands_files_and_ports(server, sandbox):
+def test_a_sandbox_runs_commands_keeps_files_and_serves_a_port(server, sandbox):
     assert_clock_is_right(sandbox)
     chunks = []
     sandbox.commands.run("whoami; nproc", on_stdout=chunks.append)

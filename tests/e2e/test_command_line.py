@@ -30,7 +30,7 @@ EXAMPLES = assets.REPOSITORY / "examples"
     ],
     ids=["hello", "websocket", "fork"],
 )
-def test_the_examples(server, example, says):
+def test_each_example_runs_and_prints_its_result(server, example, says):
     result = cli(
         "run",
         "--data-dir",
@@ -177,7 +177,7 @@ def test_an_operators_certificate_serves_their_domain(server, ca_directory):
     server.stop()
 
 
-def test_doctor(server, tmp_path):
+def test_doctor_passes_a_healthy_host_and_names_a_missing_package(server, tmp_path):
     has_old = os.uname().machine == "x86_64"
     old = ["--firecracker-dir", assets.firecracker_dir()] if has_old else []
     healthy = cli("doctor", *server.flags, *old)  # Only once, since it may wait for KVM.

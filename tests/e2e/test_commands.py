@@ -27,7 +27,7 @@ HTTPD = "/.runtime/bin/busybox httpd -f -p"
 
 
 @pytest.mark.quick
-def test_statuses_users_directories_and_variables(sandbox):
+def test_a_command_gets_its_user_directory_and_variables_and_reports_its_status(sandbox):
     with pytest.raises(CommandExitException) as failure:
         sandbox.commands.run("echo out; echo err > /dev/stderr; exit 3")
     assert (failure.value.exit_code, failure.value.stdout, failure.value.stderr) == (
@@ -68,7 +68,7 @@ def test_base_compiles_and_installs(sandbox):
     assert "tun" in sh(sandbox, "sudo ip tuntap add t0 mode tun && cat /proc/modules")
 
 
-def test_git(sandbox):
+def test_the_sdk_commits_to_and_clones_a_git_repository(sandbox):
     sandbox.files.write("repo/file", "text")
     sandbox.git.init("repo", initial_branch="main")
     sandbox.git.add("repo")
@@ -77,7 +77,7 @@ def test_git(sandbox):
     assert sandbox.git.status("copy").is_clean and sandbox.files.read("copy/file") == "text"
 
 
-def test_stdin_whole_and_streamed(sandbox):
+def test_stdin_arrives_intact_whether_sent_whole_or_streamed(sandbox):
     data = bytes(range(256)) * 8192
     handle = sandbox.commands.run("sha256sum", background=True, stdin=True)
     sandbox.commands.send_stdin(handle.pid, data)
@@ -116,14 +116,14 @@ def test_a_terminal_resizes_and_takes_ctrl_c(sandbox):
     assert b"24 80" in b"".join(output) and b"30 100" in b"".join(output)
 
 
-def test_u14_a_timeout_ends_the_process(sandbox):
+def test_a_timeout_ends_the_process(sandbox):
     with pytest.raises(TimeoutException):
         sandbox.commands.run("sleep 999; touch finished", timeout=2)
     eventually(lambda: not succeeds(sandbox, "pgrep -x sleep"), timeout=10)
     assert sandbox.commands.list() == [] and not sandbox.files.exists("finished")
 
 
-def test_u14_a_list_waits_out_a_timeout_that_a_client_may_have_seen(server, sandbox):
+def test_a_list_waits_out_a_timeout_that_a_client_may_have_seen(server, sandbox):
     lasting = sandbox.commands.run("sleep 999", background=True, timeout=600)
     with server.envd_stream(
         sandbox,
@@ -137,7 +137,7 @@ def test_u14_a_list_waits_out_a_timeout_that_a_client_may_have_seen(server, sand
 
 
 @pytest.mark.parametrize("ending", ["kill", "timeout"])
-def test_u15_children_end_with_their_command_and_daemons_do_not(sandbox, ending):
+def test_children_end_with_their_command_and_daemons_do_not(sandbox, ending):
     daemon = "setsid sh -c 'while echo tick; do sleep 0.2; done' ticker &"
     handle = sandbox.commands.run(
         f"{daemon} {HTTPD} 8000 & wait", background=True, timeout=8 if ending == "timeout" else 0
@@ -154,7 +154,7 @@ def test_u15_children_end_with_their_command_and_daemons_do_not(sandbox, ending)
 @pytest.mark.parametrize(
     ("ticks", "away_s"), [(6, 3), pytest.param(180, 120, marks=pytest.mark.soak)]
 )
-def test_u16_a_job_is_found_again_with_all_that_it_printed(sandbox, ticks, away_s):
+def test_a_job_is_found_again_with_all_that_it_printed(sandbox, ticks, away_s):
     job = f"read -r _; for n in $(seq {ticks}); do echo $n; sleep 1; done; exit 7"
     handle = sandbox.commands.run(job, background=True, stdin=True, timeout=0)
     handle.disconnect()
@@ -180,7 +180,7 @@ def test_unheard_output_is_bounded_and_the_exit_waits(sandbox):
         sandbox.commands.connect(99999)
 
 
-def test_u18_a_greedy_process_dies_and_the_sandbox_lives(sandbox):
+def test_a_greedy_process_dies_and_the_sandbox_lives(sandbox):
     for _ in range(4):
         sandbox.commands.run("while :; do :; done", background=True, timeout=0)
     greedy = run_python(sandbox, "hoard = []\nwhile True: hoard.append(b'x' * 2**20)")
@@ -217,7 +217,7 @@ def test_a_process_that_thrashes_is_killed_and_said_to_be(server, sandbox):
     assert "memory" not in str(other.value)
 
 
-async def test_u19_120_commands_run_at_once(async_sandbox):
+async def test_120_commands_run_at_once(async_sandbox):
     await async_sandbox.commands.run("mkfifo nap")
     waiting = "until [ -e go ]; do read -rt 2 <> nap; done; echo went"
     run = async_sandbox.commands.run
@@ -236,7 +236,7 @@ def test_a_kill_mid_command_raises_what_e2b_raises(sandbox):
         handle.wait()
 
 
-def test_the_rpc_details_that_the_python_sdk_does_not_use(server, sandbox):
+def test_raw_rpc_calls_get_keepalives_tags_and_the_right_error_codes(server, sandbox):
     def unary(method, **options):
         return server.envd(sandbox, "POST", f"/process.Process/{method}", **options).json()
 

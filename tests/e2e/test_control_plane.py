@@ -45,7 +45,7 @@ async def test_the_async_client_does_the_main_job(server):
     assert await again.kill() and not await again.kill() and not await sandbox.is_running()
 
 
-def test_u10_connect_only_extends_and_set_timeout_replaces(server):
+def test_connect_only_extends_and_set_timeout_replaces(server):
     sandbox = Sandbox.create(timeout=1800)
     end = sandbox.get_info().end_at
     assert Sandbox.connect(sandbox.sandbox_id).get_info().end_at == end
@@ -173,7 +173,7 @@ def test_a_bad_create_names_its_cause(server, body, status, cause):
     assert cause in reply.json()["message"]
 
 
-def test_unknown_routes_and_fields(server):
+def test_unknown_routes_are_refused_and_unknown_fields_are_logged_once(server):
     assert server.request("GET", "/nothing").json()["code"] == 404
     assert server.request("PATCH", "/sandboxes").json()["code"] == 405
     assert server.request("GET", "/health", host="99999-abc").status_code == 400
@@ -203,7 +203,7 @@ def test_a_full_host_says_so_and_recovers(server):
     server.stop()
 
 
-async def test_idempotency_keys(server):
+async def test_an_idempotency_key_makes_one_sandbox_even_across_a_restart(server):
     server.arm("start.launched", "sleep 4")
     creating = asyncio.create_task(AsyncSandbox.create(idempotency_key="one"))
     await asyncio.to_thread(eventually, lambda: server.fired("start.launched"))
@@ -218,7 +218,7 @@ async def test_idempotency_keys(server):
     assert len(server.listed()) == 1
 
 
-def test_listing_filters_and_pages(server):
+def test_the_sandbox_list_is_filtered_ordered_and_paged(server):
     awkward = {"a b": "c&d/%=+é"}
     ids = [
         Sandbox.create(metadata={"n": str(n), **(awkward if n % 2 else {})}).sandbox_id
@@ -256,7 +256,7 @@ def test_listing_filters_and_pages(server):
         assert server.request("GET", f"/v2/sandboxes?{query}").json()["code"] == 400
 
 
-def test_metrics_and_logs(server, sandbox):
+def test_a_sandbox_reports_its_metrics_and_logs(server, sandbox):
     busy = sandbox.commands.run("while :; do :; done", background=True)
     latest = eventually(lambda: [each for each in sandbox.get_metrics() if each.cpu_used_pct > 5])[
         -1

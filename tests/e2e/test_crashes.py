@@ -1,4 +1,4 @@
-"""The server is killed, or fails, at each step of each operation (D1 to D3), and restarts."""
+"""The server is killed, or fails, at each step of each operation, and then restarts."""
 
 import os
 import signal
@@ -40,7 +40,7 @@ def interrupt(server, point, action, method, path, body=None):
 
 
 class Witness:
-    """A sandbox whose memory and disk count in step, so that any mix of two states shows."""
+    """A sandbox with the same counter in memory and on disk, to detect a mix of two states."""
 
     def __init__(self, sandbox):
         self.sandbox, self.pid, self.value = sandbox, start_counter(sandbox), 0
@@ -58,7 +58,7 @@ class Witness:
 
 
 @pytest.mark.parametrize("action", ["kill", "EIO"])
-def test_d1_create(server, sandbox, action):
+def test_an_interrupted_create_leaves_a_whole_sandbox_or_none(server, sandbox, action):
     bystander = Witness(sandbox)
     for point in START:
         interrupt(server, point, action, "POST", "/v2/sandboxes", {"templateID": "base"})
@@ -72,7 +72,7 @@ def test_d1_create(server, sandbox, action):
     bystander.advance()
 
 
-def test_d1_a_second_crash_during_recovery_is_harmless(server, sandbox):
+def test_a_second_crash_during_recovery_is_harmless(server, sandbox):
     witness = Witness(sandbox)
     server.arm("start.launched", "kill")
     create = {
@@ -96,7 +96,9 @@ def test_d1_a_second_crash_during_recovery_is_harmless(server, sandbox):
 
 
 @pytest.mark.parametrize("action", ["kill", "ENOSPC"])
-def test_d2_pause(server, sandbox, action):
+def test_an_interrupted_pause_leaves_the_sandbox_running_or_paused_and_intact(
+    server, sandbox, action
+):
     witness = Witness(sandbox)
     for point in SAVE:
         interrupt(server, point, action, "POST", f"{witness.path}/pause")
@@ -112,7 +114,9 @@ def test_d2_pause(server, sandbox, action):
 
 
 @pytest.mark.parametrize("action", ["kill", "EIO"])
-def test_d2_snapshot_and_fork(server, sandbox, action):
+def test_an_interrupted_snapshot_or_fork_keeps_the_old_snapshot_and_only_whole_forks(
+    server, sandbox, action
+):
     known, witness = server.checkpoints(), Witness(sandbox)
     sandbox.create_snapshot("kept")
     for point in [*SAVE, "snapshot.naming"]:
@@ -143,7 +147,9 @@ def test_d2_snapshot_and_fork(server, sandbox, action):
 
 
 @pytest.mark.parametrize("action", ["kill", "EIO"])
-def test_d3_resume_rollback_and_delete(server, sandbox, action):
+def test_an_interrupted_resume_rollback_or_kill_happens_fully_or_not_at_all(
+    server, sandbox, action
+):
     witness = Witness(sandbox)
     snapshot = {"snapshotID": sandbox.create_snapshot().snapshot_id}
     for point in ("start.launched", "record.writing"):
@@ -163,7 +169,7 @@ def test_d3_resume_rollback_and_delete(server, sandbox, action):
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
-def test_d5_a_dead_or_stuck_vmm_is_noticed(server, sandbox, number):
+def test_a_dead_or_stuck_vmm_is_noticed(server, sandbox, number):
     (pid,) = server.vmm_pids()
     bystander, stream = (
         Sandbox.create(),
@@ -176,7 +182,7 @@ def test_d5_a_dead_or_stuck_vmm_is_noticed(server, sandbox, number):
     assert sh(bystander, "echo fine") == "fine"
 
 
-def test_d5_a_guest_panic_is_noticed(server, sandbox):
+def test_a_guest_panic_is_noticed(server, sandbox):
     with pytest.raises(TimeoutException):
         sh(sandbox, "echo c > /proc/sysrq-trigger", user="root")
     eventually(lambda: not server.listed())
@@ -203,7 +209,7 @@ def test_a_stop_saves_sandboxes_and_a_start_runs_them_again(server, sandbox, num
     assert sandbox.commands.connect(stream.pid).wait().stdout == "late\n"
 
 
-def test_d15_deadlines_ignore_steps_of_the_hosts_clock(server, tmp_path):
+def test_deadlines_ignore_steps_of_the_hosts_clock(server, tmp_path):
     offset = tmp_path / "offset"
     offset.write_text("0")
     server.restart(
@@ -219,7 +225,7 @@ def test_d15_deadlines_ignore_steps_of_the_hosts_clock(server, tmp_path):
     assert lasting.is_running()
 
 
-def test_d15_many_deadlines_pass_while_the_server_is_down(server):
+def test_deadlines_that_pass_while_the_server_is_down_each_take_effect_once(server):
     ids = [
         Sandbox.create(lifecycle={"on_timeout": "pause" if n % 2 else "kill"}).sandbox_id
         for n in range(10)

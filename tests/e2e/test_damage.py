@@ -1,4 +1,4 @@
-"""Power loss, full disks, damaged files and upgrades (D6 to D8)."""
+"""Power loss, full disks, damaged files and upgrades."""
 
 import contextlib
 import fcntl
@@ -40,7 +40,7 @@ def small(small_disk, monkeypatch):
 
 
 def paused_counter(server):
-    """Return a paused sandbox, the pid of its counter, which is at 1, and its checkpoint."""
+    """Pause a sandbox whose counter is at 1. Return it, the counter's pid and the checkpoint."""
     sandbox = Sandbox.create()
     pid, known = start_counter(sandbox), server.checkpoints()
     count(sandbox, pid)
@@ -48,7 +48,7 @@ def paused_counter(server):
     return sandbox, pid, (server.checkpoints() - known).pop()
 
 
-def test_d6_what_was_acknowledged_survives_a_power_cut(small):
+def test_what_was_acknowledged_survives_a_power_cut(small):
     os.sync()  # The test's own copy of the CA.
     running, source = Sandbox.create(), Sandbox.create()
     source.files.write("note", "snapshot")
@@ -71,7 +71,7 @@ def test_d6_what_was_acknowledged_survives_a_power_cut(small):
 
 
 @pytest.mark.parametrize("leaving_mib", [400, 0])
-def test_d7_a_full_disk_loses_nothing(small, leaving_mib):
+def test_a_full_disk_loses_nothing(small, leaving_mib):
     doomed, _, _ = paused_counter(small)
     sandbox, victim = Sandbox.create(lifecycle={"on_timeout": "pause"}), Sandbox.create()
     pid = start_counter(sandbox)
@@ -93,7 +93,7 @@ def test_d7_a_full_disk_loses_nothing(small, leaving_mib):
     assert count(Sandbox.create("good"), pid) == 1
 
 
-def test_d7_a_pause_on_timeout_waits_for_room(small):
+def test_a_pause_on_timeout_waits_for_room(small):
     sandbox = Sandbox.create(lifecycle={"on_timeout": "pause"})
     with filled(small.data, 400):
         sandbox.set_timeout(0)
@@ -106,7 +106,7 @@ def test_d7_a_pause_on_timeout_waits_for_room(small):
     eventually(lambda: small.listed() == {sandbox.sandbox_id: "paused"})
 
 
-def test_d7_a_stalled_checkpoint_holds_up_no_other_sandbox(server, sandbox):
+def test_a_stalled_checkpoint_holds_up_no_other_sandbox(server, sandbox):
     server.arm("checkpoint.sealed", "sleep 8")
     with contextlib.suppress(Exception):
         sandbox.pause(request_timeout=1)
@@ -115,7 +115,7 @@ def test_d7_a_stalled_checkpoint_holds_up_no_other_sandbox(server, sandbox):
     eventually(lambda: server.listed() == {sandbox.sandbox_id: "paused"})
 
 
-def test_d8_a_damaged_checkpoint_is_refused_and_kept(server):
+def test_a_damaged_checkpoint_is_refused_and_kept(server):
     sandbox, pid, checkpoint = paused_counter(server)
 
     def alter(path):
@@ -151,7 +151,7 @@ def test_d8_a_damaged_checkpoint_is_refused_and_kept(server):
     assert count(sandbox.connect(), pid) == 2
 
 
-def test_d8_unreadable_records_stop_the_server_and_remove_nothing(server, sandbox):
+def test_unreadable_records_stop_the_server_and_remove_nothing(server, sandbox):
     paused, pid, _ = paused_counter(server)
     server.crash()
     database, before = server.data / "sandboxes.db", (server.checkpoints(), server.vmm_pids())
@@ -205,7 +205,7 @@ def test_a_checkpoint_resumes_on_its_own_runtime_after_an_upgrade(small, tmp_pat
     small.stop()
 
 
-def test_b9_the_store_is_private_and_a_manifest_names_its_origin(server):
+def test_the_store_is_private_and_a_manifest_names_its_origin(server):
     _, _, checkpoint = paused_counter(server)
     manifest = json.loads((checkpoint / "manifest.json").read_text())["manifest"]
     assert manifest["owner"] == "default" and (checkpoint.parent / manifest["parent"]).exists()
@@ -216,7 +216,7 @@ def test_b9_the_store_is_private_and_a_manifest_names_its_origin(server):
     assert readable <= {"format", "trust", "tls", "cache", "mirrors"}
 
 
-def test_b10_what_a_vmm_leaves_in_its_jail_is_not_trusted(server, sandbox):
+def test_what_a_vmm_leaves_in_its_jail_is_not_trusted(server, sandbox):
     (disk,) = server.store.glob("vms/*/jail/disk")
     disk.rename(disk.with_name("moved"))
     for plant in (

@@ -20,7 +20,7 @@ from tests.support.waiting import eventually
 
 
 @pytest.mark.quick
-def test_entries(sandbox):
+def test_files_are_written_listed_described_renamed_and_removed(sandbox):
     files, odd = sandbox.files, 'a "b" \\ é;%41&.txt'
     written = files.write_files(
         [{"path": f"top/sub/{odd}", "data": "1"}, {"path": "~/top/z", "data": b""}]
@@ -68,7 +68,7 @@ def test_a_long_listing_arrives_whole(sandbox):
 
 
 @pytest.mark.parametrize("size", [0, 20_000, 130_000, 200_000_000])
-def test_u20_random_bytes_go_in_and_out(sandbox, size):
+def test_random_bytes_go_in_and_out(sandbox, size):
     data = random.Random(size).randbytes(size)
     digest = hashlib.sha256(data).hexdigest()
     with tempfile.TemporaryFile() as file:
@@ -87,7 +87,7 @@ def test_u20_random_bytes_go_in_and_out(sandbox, size):
         sandbox.files.read("missing", format="stream")
 
 
-def test_gzip_metadata_and_a_full_disk(sandbox):
+def test_uploads_take_gzip_and_metadata_and_report_a_full_disk(sandbox):
     sandbox.files.write("f", "x" * 10**6, gzip=True, metadata={"Author": "a b"})
     assert sandbox.files.read("f", gzip=True) == "x" * 10**6
     assert sandbox.files.rename("f", "g").metadata == {"author": "a b"}
@@ -112,7 +112,7 @@ def test_an_upload_that_breaks_off_leaves_a_partial_file_in_place_of_the_old(ser
     assert set(sandbox.files.read("f")) == {"x"}
 
 
-def test_ranges_and_conditions(server, sandbox):
+def test_downloads_honour_ranges_and_if_modified_since(server, sandbox):
     content = random.Random(1).randbytes(600_000)
     sandbox.files.write("f.png", content)
 
@@ -195,7 +195,7 @@ def test_an_upload_is_three_events(sandbox):
     watch.stop()
 
 
-async def test_u22_recursive_watches_report_relative_paths(sandbox):
+async def test_recursive_watches_report_relative_paths(sandbox):
     sandbox.files.make_dir("w")
     polled, streamed = sandbox.files.watch_dir("w", recursive=True), []
     streaming = await (await AsyncSandbox.connect(sandbox.sandbox_id)).files.watch_dir(

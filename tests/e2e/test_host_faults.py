@@ -1,4 +1,4 @@
-"""What real hosts do to a server: their kernels, their service managers, and bugs of its own."""
+"""Faults that come from the host's kernel, its service manager, or the server's own bugs."""
 
 import contextlib
 import os

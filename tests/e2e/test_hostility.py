@@ -72,7 +72,7 @@ def test_large_files_stream_both_ways(server, sandbox, mib):
         ).is_success
 
 
-def test_d10_stalled_readers_cost_no_memory_and_stall_no_one(server, sandbox):
+def test_stalled_readers_cost_no_memory_and_stall_no_one(server, sandbox):
     sh(sandbox, "mkdir w; truncate -s 5G w/huge; /.runtime/bin/busybox httpd -p 8000")
     endless = {"process": {"cmd": "cat", "args": ["/dev/zero"]}}
     with flat_memory(server), contextlib.ExitStack() as stack:
@@ -126,7 +126,7 @@ def test_parallel_inputs_beyond_the_budget_wait_and_all_arrive(sandbox):
         assert list(pool.map(feed, handles)) == [size] * 5
 
 
-def test_b1_an_impostor_daemon_harms_only_its_own_sandbox(server, sandbox):
+def test_an_impostor_daemon_harms_only_its_own_sandbox(server, sandbox):
     bystander, encode = Sandbox.create(), framing.encode
     nested = b"\x82\xa1x" + b"\x91" * 30_000 + b"\x00\xa2op\xa4Done"
     entry = wire.Entry("/x", "?", -1, -1, -1, "", "", 2**64 - 1)
@@ -188,7 +188,7 @@ def test_b1_an_impostor_daemon_harms_only_its_own_sandbox(server, sandbox):
     assert sandbox.kill()
 
 
-def test_b2_no_key_or_token_enters_the_guest(server, sandbox):
+def test_no_key_or_token_enters_the_guest(server, sandbox):
     canary = "canary" * 5
     sh(sandbox, "/.runtime/bin/busybox httpd -p 8000", envs={"CANARY": canary})
     sandbox.files.write("f", "x")
@@ -208,7 +208,7 @@ def test_b2_no_key_or_token_enters_the_guest(server, sandbox):
     ]
 
 
-def test_b3_expiry_kill_and_pause_need_nothing_from_the_guest(server):
+def test_expiry_kill_and_pause_need_nothing_from_the_guest(server):
     expiring, killed, paused = sandboxes = [Sandbox.create() for _ in range(3)]
     for sandbox in sandboxes:
         sandbox.files.write("kept", "yes")
@@ -237,7 +237,7 @@ def test_a_guests_users_cannot_reach_envd(sandbox):
         )
 
 
-def test_b8_d13_floods_stay_inside_their_sandbox(server, sandbox):
+def test_floods_stay_inside_their_sandbox(server, sandbox):
     bystander, logged = Sandbox.create(), server.log.stat().st_size
     packets = """
         import socket
@@ -262,7 +262,7 @@ def test_b8_d13_floods_stay_inside_their_sandbox(server, sandbox):
     assert server.log.stat().st_size - logged < 10_000
 
 
-def test_d11_trickled_and_oversized_heads_are_dropped_while_streams_live_on(server, sandbox):
+def test_trickled_and_oversized_heads_are_dropped_while_streams_live_on(server, sandbox):
     quiet = sandbox.commands.run(
         f"sleep {HEAD_TIMEOUT_S + 3}; echo done", background=True, timeout=0
     )
@@ -281,7 +281,7 @@ def test_d11_trickled_and_oversized_heads_are_dropped_while_streams_live_on(serv
     assert quiet.wait().stdout == "done\n"
 
 
-def test_d11_a_cut_transfer_never_looks_whole(server, sandbox):
+def test_a_cut_transfer_never_looks_whole(server, sandbox):
     def cut():
         yield b"x" * 1000
         raise KeyError
@@ -297,7 +297,7 @@ def test_d11_a_cut_transfer_never_looks_whole(server, sandbox):
         reply.read()
 
 
-def test_d14_few_descriptors_mean_early_refusals_and_a_working_control_plane(server):
+def test_few_descriptors_mean_early_refusals_and_a_working_control_plane(server):
     assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] > 1000
     server.restart(
         prelude="import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))"

@@ -19,7 +19,7 @@ def children(pid):
 
 
 def connections(server):
-    """Open client connections, which the SDK pools."""
+    """Return the server's sockets to clients, which stay open because the SDK pools them."""
     rows = [
         line.split()
         for name in ("tcp", "tcp6")
@@ -43,7 +43,10 @@ def holdings(server):
 
 
 def settled_holdings(server):
-    """Two looks that agree, since the server runs a short-lived program every few seconds."""
+    """Return what the server holds, once two readings agree.
+
+    One reading could catch the short-lived program that the server runs every few seconds.
+    """
     while True:
         first = holdings(server)
         time.sleep(1)

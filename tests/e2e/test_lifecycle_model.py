@@ -43,7 +43,7 @@ class Lifecycle(RuleBasedStateMachine):
         return sum(each.state != "gone" for each in self.sandboxes) < MAX_ALIVE
 
     def attempt(self, model, operation, *allowed):
-        """Run it, expecting a refusal unless the sandbox is in an allowed state."""
+        """Run `operation`, and expect a refusal unless the sandbox is in an allowed state."""
         if model.state in allowed:
             return operation() or True
         with pytest.raises(SandboxNotFoundException if model.state == "gone" else SandboxException):

@@ -38,7 +38,7 @@ def test_base_has_what_e2bs_has(server, sandbox):
     ]
 
 
-def test_u33_u42_the_shell_and_old_time_zone_names(sandbox):
+def test_the_shell_variable_is_set_and_old_time_zone_names_resolve(sandbox):
     zone = "import zoneinfo; print(zoneinfo.ZoneInfo('US/Eastern'))"
     assert sh(
         sandbox, f'printenv SHELL; TZ=Asia/Calcutta date +%z; python -c "{zone}"'
@@ -57,7 +57,7 @@ def test_fuse_and_firewalls_work(sandbox):
     assert "dport 9" in sh(sandbox, rules, user="root")
 
 
-def test_u39_pip_replaces_every_package_that_debian_installed(sandbox):
+def test_pip_replaces_every_package_that_debian_installed(sandbox):
     listing = "import importlib.metadata as m; print(*{each.name for each in m.distributions()})"
     names = sorted(sh(sandbox, f'python -c "{listing}"').split())
     assert {"pip", "wheel", "packaging", "setuptools"} <= set(names)

@@ -22,7 +22,7 @@ def await_pause(sandbox):
     eventually(lambda: sandbox.get_info().state is SandboxState.PAUSED)
 
 
-def test_u04_files_are_current_after_every_kind_of_pause(server):
+def test_files_are_current_after_every_kind_of_pause(server):
     sandbox, expected = Sandbox.create(lifecycle={"on_timeout": "pause"}), {}
     for turn in range(6):
         for name in (f"file{turn}", f"file{turn // 2}"):
@@ -34,7 +34,7 @@ def test_u04_files_are_current_after_every_kind_of_pause(server):
         assert {name: sandbox.files.read(name) for name in expected} == expected
 
 
-def test_u06_a_paused_sandbox_outlives_the_server(server, sandbox):
+def test_a_paused_sandbox_outlives_the_server(server, sandbox):
     sh(
         sandbox,
         "echo 4242 > /proc/sys/kernel/pid_max; echo kept > /note; /.runtime/bin/busybox httpd -p 80 -h /",
@@ -47,7 +47,7 @@ def test_u06_a_paused_sandbox_outlives_the_server(server, sandbox):
     assert server.request("GET", "/note", host=f"80-{sandbox.sandbox_id}").text == "kept\n"
 
 
-def test_u07_a_program_answers_after_each_of_twelve_pauses(sandbox):
+def test_a_program_answers_after_each_of_twelve_pauses(sandbox):
     program = 'while read -r line; do printf "%8192s\\n" "$line"; for n in a b c; do echo $line$n; done; done'
     handle = sandbox.commands.run(program, background=True, stdin=True, timeout=0)
     for turn in range(12):
@@ -64,7 +64,7 @@ def test_u07_a_program_answers_after_each_of_twelve_pauses(sandbox):
 
 
 @pytest.mark.parametrize("paused_s", [5, pytest.param(30, marks=pytest.mark.soak)])
-def test_u08_the_clock_is_right_at_the_first_command(sandbox, paused_s):
+def test_the_clock_is_right_at_the_first_command(sandbox, paused_s):
     for _ in range(2):
         before = time.time()
         assert before - 1 < float(sh(sandbox, "echo $EPOCHREALTIME")) < time.time() + 1
@@ -95,7 +95,7 @@ def test_traffic_with_the_right_token_resumes(server):
     assert not sandbox.is_running()
 
 
-def test_the_old_resume_route_and_what_a_paused_sandbox_refuses(server, sandbox):
+def test_a_paused_sandbox_refuses_changes_and_resumes_by_the_old_route(server, sandbox):
     route = f"/sandboxes/{sandbox.sandbox_id}/resume"
     assert server.request("POST", route, json={"timeout": 60}).status_code == 409
     sandbox.pause()
@@ -109,7 +109,7 @@ def test_the_old_resume_route_and_what_a_paused_sandbox_refuses(server, sandbox)
     assert sh(sandbox, "echo back") == "back"
 
 
-def test_paused_retention(server):
+def test_a_paused_sandbox_is_deleted_when_its_retention_ends(server):
     kept, expiring = (
         Sandbox.create(),
         Sandbox.create(lifecycle={"on_timeout": "pause", "paused_retention": 3600}),
@@ -190,7 +190,7 @@ async def test_rollback_keeps_the_id_tokens_and_deadline(server, sandbox):
         e2b_compat.rollback(sandbox, "nope")
 
 
-async def test_d9_races_have_one_serial_outcome(server, async_sandbox):
+async def test_races_have_one_serial_outcome(server, async_sandbox):
     async def race(*calls):
         outcomes = await asyncio.gather(*calls, return_exceptions=True)
         assert all(

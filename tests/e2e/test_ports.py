@@ -89,7 +89,7 @@ def test_events_arrive_at_once_and_a_disconnect_reaches_the_guest(server, sandbo
         reply.read()
 
 
-def test_b4_a_guests_bad_replies_harm_no_other_request(server, sandbox):
+def test_a_guests_bad_replies_harm_no_other_request(server, sandbox):
     serve_python(sandbox, WEB_SERVER, 8000)
     url = f"https://{sandbox.get_host(8000)}"
     with httpx.Client(verify=trusting(), trust_env=False, timeout=60) as client:
@@ -117,7 +117,7 @@ def test_b4_a_guests_bad_replies_harm_no_other_request(server, sandbox):
 
 
 @pytest.mark.parametrize("address", ["127.0.0.1", "[::1]"])
-def test_u24_loopback_servers_are_reached_across_restarts(server, sandbox, address):
+def test_loopback_servers_are_reached_across_restarts(server, sandbox, address):
     sandbox.files.write("index.html", "up")
     for _ in range(2):
         closed = server.request("GET", "/", host=host(sandbox))
@@ -134,7 +134,7 @@ def test_u24_loopback_servers_are_reached_across_restarts(server, sandbox, addre
 
 
 @pytest.mark.parametrize("idle_s", [25, pytest.param(90, marks=pytest.mark.soak)])
-def test_u25_websockets(sandbox, idle_s):
+def test_a_websocket_carries_messages_until_the_sandbox_is_killed(sandbox, idle_s):
     url = f"wss://{sandbox.get_host(8000)}/"
     with pytest.raises(InvalidStatus, match="502"):
         connect(url, ssl=trusting(), proxy=None)
@@ -150,7 +150,7 @@ def test_u25_websockets(sandbox, idle_s):
             websocket.recv(60)
 
 
-def test_private_masked_tls_traffic(server):
+def test_a_private_tls_port_needs_its_traffic_token_and_sees_the_masked_host(server):
     network = {
         "allow_public_traffic": False,
         "mask_request_host": "app:${PORT}",

@@ -79,7 +79,10 @@ def host_reads(pieces):
 
 @contextlib.contextmanager
 def daemon():
-    """envd's own loop. These tests send it nothing that acts on the machine."""
+    """A connection to envd's real serving loop.
+
+    It runs on the test machine, so these tests send it no request that would change anything.
+    """
     ours, theirs = socket.socketpair()
     serving = threading.Thread(target=server.serve_connection, args=(Connection(theirs),))
     serving.start()

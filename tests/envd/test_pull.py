@@ -41,7 +41,7 @@ class Hub:
         return (200, *self.files[path]) if path in self.files else (404, "text/plain", b"not found")
 
     def add(self, manifest, blobs=()):
-        """Make it the latest, and return its descriptor."""
+        """Serve `manifest` under the tag `latest`, and return its descriptor."""
         kind, body = manifest["mediaType"], json.dumps(manifest).encode()
         for version in ("latest", digest(body)):
             self.files[f"/v2/app/manifests/{version}"] = kind, body

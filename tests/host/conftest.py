@@ -14,7 +14,7 @@ from tests.support.service import DOMAIN, Service
 
 
 class Zone:
-    """The host's wildcard record, and the sites that `check` fetches. No other name exists."""
+    """A DNS zone with only the host's wildcard record and the sites that `check` fetches."""
 
     def get(self, name, _default):
         if name.endswith(f".{DOMAIN}"):
@@ -23,7 +23,7 @@ class Zone:
 
 
 def use_simulated_resolver(workspace):
-    """For this process and its children only."""
+    """Send DNS to the simulated resolver, for this process and its children only."""
     (workspace / "resolv.conf").write_text(f"nameserver {RESOLVER}\n")
     syscalls.unshare_all_but_network()
     subprocess.run(["mount", "--make-rprivate", "/"], check=True)
@@ -45,7 +45,7 @@ def debian_host(workspace):
 
 @pytest.fixture(autouse=True)
 def host_answers(debian_host):
-    """Or every remaining test would wait out its own time limit."""
+    """Ends the run if the host is dead, so that the remaining tests do not each time out."""
     try:
         debian_host.run("true", timeout=120)
     except OSError as error:
@@ -62,7 +62,7 @@ def installed_service(debian_host):
 
 @pytest.fixture
 def service(installed_service, monkeypatch):
-    """Points the SDK at it for one test, in which it must log no bug."""
+    """Points the SDK at the installed service for one test, and fails if it logs a traceback."""
     monkeypatch.setenv("E2B_DOMAIN", DOMAIN)
     monkeypatch.setenv("E2B_API_KEY", installed_service.api_key)
     yield installed_service

@@ -31,7 +31,7 @@ def test_the_store_is_an_xfs_image_on_ext4(service):
     assert service.host.run("losetup -nO BACK-FILE,DIO").split() == [f"{DATA}/store.img", "1"]
 
 
-def test_the_example(service):
+def test_the_hello_example_runs(service):
     names = ("E2B_DOMAIN", "E2B_API_KEY", "SSL_CERT_FILE")
     environment = clean_environment() | {name: os.environ[name] for name in names}
     said = output_of([sys.executable, REPOSITORY / "examples/hello.py"], environment)
@@ -41,7 +41,7 @@ def test_the_example(service):
 @pytest.mark.parametrize(
     "name", [each for each in SCENARIOS if not each.startswith("interpreter.")]
 )
-def test_scenario(service, name):
+def test_each_scenario_has_its_expected_outcome_and_cleans_up(service, name):
     result = run(SCENARIOS[name])
     assert result.outcome == ("unsupported" if name.startswith("platform.") else "pass"), result
     for path in ("/v2/sandboxes", "/snapshots", "/templates", "/secrets"):

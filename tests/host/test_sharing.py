@@ -1,4 +1,4 @@
-"""Sandboxes that want more than their share."""
+"""Sandboxes that try to use more than their share of throughput or disk space."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""The manual's advice on the kernel. The other tests have Debian's defaults."""
+"""Applies the kernel tuning from docs/deploy.md. The other tests use Debian's defaults."""
 
 from tests.support.guest import sh
 from tests.support.manual import block

@@ -63,7 +63,10 @@ def busy_percent(desktop):
 
 
 def await_colour(screenshot, colour):
-    """In the middle of the screen. `TEST_SCREENSHOTS` names a directory to keep the last one in."""
+    """Wait until the middle of the screen has this colour.
+
+    If `TEST_SCREENSHOTS` names a directory, the last screenshot is saved there.
+    """
 
     def seen():
         image = importlib.import_module("PIL.Image").open(io.BytesIO(screenshot())).convert("RGB")
@@ -75,7 +78,7 @@ def await_colour(screenshot, colour):
     eventually(seen, 900, interval=3)
 
 
-def test_mouse_keyboard_and_a_terminal(desktop):
+def test_the_mouse_moves_and_typed_keys_reach_a_terminal(desktop):
     assert desktop.get_screen_size() == (1024, 768)
     desktop.move_mouse(100, 200)
     assert desktop.get_cursor_position() == (100, 200)

@@ -41,7 +41,7 @@ for line in sys.stdin:
 
 
 def step(sandbox, pid, seed):
-    """Return the checksums before and after dirtying."""
+    """Have the worker change its memory, and return the checksums from before and after."""
     handle, heard = sandbox.commands.connect(pid, timeout=0), ""
     sandbox.commands.send_stdin(pid, f"{seed}\n")
     for stdout, stderr, _ in handle:
@@ -53,7 +53,7 @@ def step(sandbox, pid, seed):
     return heard.splitlines()[-1].split(",")[1:]
 
 
-def test_100_generations_then_20_forks(server):
+def test_memory_stays_intact_through_100_pauses_and_20_forks(server):
     Sandbox.create().kill()
     idle = settled_holdings(server)
     sandbox = Sandbox.create(timeout=3600)

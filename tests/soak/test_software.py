@@ -35,7 +35,7 @@ def assert_policy_holds(internet, sandbox, run):
     assert FORBIDDEN not in [address for address, _ in internet.syns]
 
 
-def test_docker_and_compose(server, internet):
+def test_docker_and_compose_run_containers_under_the_network_policy(server, internet):
     internet.files |= soak_assets.debian_archive()
     build(Template().from_base_image().run_cmd(soak_assets.USE_ARCHIVE, user="root"))
     assert last_line_of(server, "containers.py", "built") == "Hello from a container"
@@ -55,7 +55,7 @@ def test_docker_and_compose(server, internet):
     assert sh(fork, f"docker run --rm --net own {FETCH} http://web/") == "layer"
 
 
-def test_podman_as_root_and_as_user(server, internet):
+def test_podman_runs_containers_as_root_and_as_user(server, internet):
     internet.files |= soak_assets.debian_archive()
     template = Template().from_base_image().run_cmd(soak_assets.USE_ARCHIVE, user="root")
     packages = ["podman", "aardvark-dns", "passt", "uidmap"]
@@ -94,7 +94,7 @@ def test_a_debian_image_gains_systemd_and_boots_without_it_too(server, internet,
 
 
 def test_the_example_publishes_an_agent(server, internet):
-    """The registry's package is a stand-in."""
+    """The simulated npm registry serves a stand-in for the agent's package."""
     package = {"name": "@openai/codex", "version": "1.0.0", "bin": {"codex": "codex"}}
     tarball = gzip.compress(
         archive(

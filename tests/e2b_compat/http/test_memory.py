@@ -67,7 +67,7 @@ def stream_input(pid, size=16 * MIB - 100):
 
 
 class Front:
-    """The process of `tests.support.front`, its clients, and a scripted guest."""
+    """Runs `tests.support.front` in a process, with clients and a scripted guest around it."""
 
     def __init__(self):
         self.writers, self.tasks = [], []

@@ -1,4 +1,4 @@
-"""SIGHUP, sent to a process that serves HTTPS as the server does, with no engine behind it."""
+"""SIGHUP handling, in a process that serves HTTPS as the server does but has no engine."""
 
 import contextlib
 import http.client
@@ -56,7 +56,7 @@ CA = make_ca("test", only_for="a.test")
 
 
 def new_pair():
-    """The certificate, and a file that also has its key."""
+    """Return a new certificate alone, and the same certificate together with its key."""
     both = issue_certificate(CA, "*.a.test", 30)
     return public_part(both).encode(), both
 

@@ -56,7 +56,7 @@ async def loaded(database):
 
 
 async def cancel_while_writing(database, work):
-    """Return once all that the cancellation left running has ended."""
+    """Cancel `work` during its database write, and wait for every task that it left running."""
     write, others = database.write, asyncio.all_tasks()
 
     async def interrupted(*statements):
@@ -142,7 +142,7 @@ async def pages(handler, services, limit, token=""):
 
 @pytest.fixture
 async def services(catalog, monkeypatch):
-    """Everything in it was made at the same instant."""
+    """Services whose templates, snapshots and secrets all have the same creation time."""
     monkeypatch.setattr("engine.templates.catalog.time", SimpleNamespace(time=lambda: 1.0))
     for name in "xy":
         await catalog.add("a", name, dict.fromkeys(["default", "v1", "v2"], build(name, "s")))

@@ -1,4 +1,4 @@
-"""B5: hostile archives. Each is unpacked in a VM, and a sentinel on the host stays as it was."""
+"""Hostile archives are unpacked in a VM, and must not change a sentinel file on the host."""
 
 import gzip
 import tarfile
@@ -28,7 +28,7 @@ def outside(tmp_path):
 
 
 def hostile_archives(outside):
-    """Each with what it is refused for, or None if it is made harmless."""
+    """Map a name to an archive and its expected error, or None if it unpacks harmlessly."""
     sentinel = str(outside / "sentinel")
     sparse = {"GNU.sparse.map": "0,0", "GNU.sparse.size": str(2**50)}
     good = archive(entry("a", b"a"), entry("b", b"b"))
@@ -59,7 +59,7 @@ def hostile_archives(outside):
     }
 
 
-def test_b5_no_archive_leaves_its_directory_or_its_limits(server, outside):
+def test_no_archive_leaves_its_directory_or_its_limits(server, outside):
     hostile = hostile_archives(outside)
     bundle = archive(*(entry(name, content) for name, (content, _) in hostile.items()))
     # The guest has the same sentinel. What lands under /out is inside the destination.

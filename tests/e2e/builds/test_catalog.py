@@ -39,7 +39,7 @@ def sleeper(name="built"):
     return Template.build_in_background(slow, name, memory_mb=512)
 
 
-async def test_names_tags_listing_and_deletion(server):
+async def test_templates_are_named_tagged_listed_and_deleted(server):
     first = await AsyncTemplate.build(saying("one"), "App:V1", tags=["stable"], memory_mb=512)
     assert first.tags == ["v1", "stable"] and Template.exists("default/app")
     with pytest.raises(SandboxException, match="tag 'default' does not exist"):

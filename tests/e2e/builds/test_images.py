@@ -56,14 +56,14 @@ def holds(path, *secrets):
 
 
 def serve_as_registry(internet, manifest, blobs):
-    """For what a real registry would not do."""
+    """Serve an image as plain files, so that a test can send what a real registry would not."""
     internet.files["/v2/"] = b"{}"
     for version in ("latest", digest(json.dumps(manifest).encode())):
         internet.files[f"/v2/app/manifests/{version}"] = json.dumps(manifest).encode()
     internet.files |= {f"/v2/app/blobs/{digest(blob)}": blob for blob in blobs}
 
 
-def test_layers_with_whiteouts_and_no_programs_at_all(server, internet, registry):
+def test_an_image_with_whiteouts_and_no_programs_is_unpacked_and_runs(server, internet, registry):
     lower = archive(
         *(
             entry(name, b"lower")
@@ -106,7 +106,7 @@ def test_layers_with_whiteouts_and_no_programs_at_all(server, internet, registry
 
 
 @pytest.mark.soak
-def test_debian_with_no_python_and_no_package_mirror(server, internet, registry):
+def test_a_debian_image_builds_with_no_python_and_no_package_mirror(server, internet, registry):
     variables = ["PATH=/opt/bin:/usr/sbin:/usr/bin"]
     name = registry.push("debian", assets.debian_layer().read_bytes(), variables=variables)
     log = build(Template().from_image(name).make_symlink(".bashrc", "link"))
@@ -116,7 +116,7 @@ def test_debian_with_no_python_and_no_package_mirror(server, internet, registry)
     ]
 
 
-def test_busybox_behind_a_password(server, internet, locked):
+def test_a_private_image_needs_its_password_which_is_never_stored(server, internet, locked):
     name = locked.push("team/busybox:1", busybox_layer())
 
     def template(password):
@@ -140,7 +140,7 @@ def test_busybox_behind_a_password(server, internet, locked):
     assert not [path for path in stored if holds(path, b"s3cret", encoded)]
 
 
-def test_images_that_cannot_be_used(server, internet, registry):
+def test_an_unusable_image_is_refused_with_the_reason(server, internet, registry):
     def refused(name):
         return refusal(Template().from_image(name))
 
@@ -163,7 +163,7 @@ def test_images_that_cannot_be_used(server, internet, registry):
     assert "129 layers are over the limit of 128" in refused("huge.test/app")
 
 
-def test_b7_a_pull_is_held_to_the_floor_and_so_are_its_redirects(server, internet):
+def test_neither_a_pull_nor_its_redirects_reach_a_private_address(server, internet):
     manifest, blobs = image(TINY)
     serve_as_registry(internet, manifest, blobs[:1])
     internet.redirects[f"/v2/app/blobs/{digest(TINY)}"] = "https://10.9.8.7/blob"

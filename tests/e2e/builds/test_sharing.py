@@ -54,7 +54,7 @@ def test_a_published_template_serves_every_team_that_has_none_of_its_name(server
             server.request("DELETE", path, headers={"X-API-Key": server.operator_key})
 
 
-def test_what_cannot_be_published(server, sandbox):
+def test_a_bad_publish_or_unpublish_is_refused_with_the_reason(server, sandbox):
     sandbox.create_snapshot("saved")
     for arguments, complaint in {
         ("publish", "saved"): "is a snapshot",

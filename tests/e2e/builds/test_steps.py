@@ -21,7 +21,7 @@ COPY --chown=${WHO#*-} note.txt /${GREETING:?}
 """
 
 
-def test_u29_u31_a_dockerfile_is_built_and_only_what_changed_is_built_again(server, tmp_path):
+def test_a_dockerfile_is_built_and_only_what_changed_is_built_again(server, tmp_path):
     def built(note, **options):
         (tmp_path / "note.txt").write_text(note)
         log = build(Template(file_context_path=tmp_path).from_dockerfile(DOCKERFILE), **options)
@@ -43,7 +43,7 @@ def test_u29_u31_a_dockerfile_is_built_and_only_what_changed_is_built_again(serv
     assert Template.get_info("built").build_count == 4
 
 
-def test_copies_users_and_variables(server, tmp_path):
+def test_a_builds_copies_user_and_variables_reach_its_sandboxes(server, tmp_path):
     (tmp_path / "tree/deep").mkdir(parents=True)
     for name in ("tree/a.txt", "tree/b.md", "tree/deep/c.txt", "it's $(odd).txt"):
         (tmp_path / name).write_text(name)
@@ -125,7 +125,7 @@ def test_errors_point_at_the_failing_step(server):
     assert message == "template 'absent' not found" and "from_template" in line
 
 
-def test_e2bs_command_line_creates_lists_and_deletes(server, tmp_path):
+def test_e2bs_command_line_creates_lists_and_deletes_templates(server, tmp_path):
     def e2b(*arguments):
         program = assets.npm_client() / "node_modules/.bin/e2b"
         environment = client_environment(server) | {"HOME": str(tmp_path), "NO_COLOR": "1"}
@@ -141,7 +141,7 @@ def test_e2bs_command_line_creates_lists_and_deletes(server, tmp_path):
     assert "No templates found" in e2b("list")
 
 
-def test_the_example(server):
+def test_the_custom_template_example_builds_and_runs(server):
     example = assets.REPOSITORY / "examples/custom_template.py"
     result = subprocess.run(
         [sys.executable, example], env=client_environment(server), capture_output=True, text=True

@@ -1,4 +1,7 @@
-"""Root in a real guest tries each class of bypass. What the simulated servers got is the verdict."""
+"""Root in a real guest tries each class of bypass that docs/security.md lists.
+
+Each test is judged by what the simulated servers received.
+"""
 
 import itertools
 import os
@@ -31,7 +34,7 @@ def has_filter(server):
 
 @pytest.fixture
 def unfiltered(server):
-    """Takes the host's filter away, so that the gateway's own checks stand alone."""
+    """Removes the host's packet filter, so that only the gateway's own checks are tested."""
     prelude = "from engine.egress.output_filter import OutputFilter; OutputFilter.ensure = lambda *_: None"
     server.restart(prelude=prelude)
     assert not has_filter(server)

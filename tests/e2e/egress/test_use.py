@@ -1,4 +1,4 @@
-"""The gateway as users and operators meet it."""
+"""The egress gateway in ordinary use, by users and by operators."""
 
 import base64
 import hashlib
@@ -208,7 +208,7 @@ def test_a_large_download_streams_through(server, internet, mib):
     assert int(status.partition("VmHWM:")[2].split()[0]) < 200 * 1024
 
 
-def test_d12_failing_resolvers_and_origins(server, internet):
+def test_d12_failing_resolvers_and_origins_fail_closed_with_a_reason(server, internet):
     sandbox = guest(only("*.test"))
     internet.zone["two.test"] = [DEAD, "10.9.8.7", ALLOWED]
     for mood, name, expected in (
@@ -225,7 +225,9 @@ def test_d12_failing_resolvers_and_origins(server, internet):
     assert internet.hosts_asked() == ["allowed.test", "two.test"]
 
 
-def test_the_operators_mirrors_exceptions_and_blocks(server, internet, tmp_path, monkeypatch):
+def test_the_operators_mirrors_exceptions_and_blocks_apply_only_as_listed(
+    server, internet, tmp_path, monkeypatch
+):
     (tmp_path / "pip.conf").write_text(
         f"[global]\nindex-url = https://me:{CANARY}@mirror.test/simple\n"
     )
@@ -261,7 +263,7 @@ def test_the_operators_mirrors_exceptions_and_blocks(server, internet, tmp_path,
     server.stop()
 
 
-def test_d15_a_paused_guest_still_validates_after_the_ca_is_rotated(server, internet):
+def test_a_paused_guest_still_validates_after_the_ca_is_rotated(server, internet):
     old = guest(only("allowed.test"))
     old.pause()
     (server.data / "egress-ca/current").unlink()
@@ -292,7 +294,7 @@ def test_the_gateway_is_confined(server):
     assert b"E2B_" not in (process / "environ").read_bytes()
 
 
-def test_the_example_and_the_audit_command(server, internet):
+def test_the_allow_list_example_runs_and_the_audit_command_shows_decisions(server, internet):
     command = [sys.executable, "-m", "e2b_compat"]
     example = [sys.executable, REPOSITORY / "examples/allow_list_and_key.py", "api.test"]
     output = subprocess.check_output(

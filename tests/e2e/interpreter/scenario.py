@@ -1,4 +1,4 @@
-"""What every Python client must be able to do. It runs on each, in an environment of its own."""
+"""What every Python SDK must be able to do. Each version runs this in its own environment."""
 
 import importlib.metadata
 import importlib.util

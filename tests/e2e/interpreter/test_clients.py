@@ -1,4 +1,4 @@
-"""Other clients, with nothing but what the server tells them."""
+"""Other SDKs and notebooks, configured only with the variables that the server gives out."""
 
 import importlib.metadata
 import sys
@@ -15,7 +15,7 @@ HERE = Path(__file__).parent
 
 
 @pytest.mark.parametrize("requirements", assets.OLD_CLIENTS, ids=" ".join)
-def test_u01_u02_older_python_sdks(server, requirements):
+def test_older_python_sdks_pass_the_scenario(server, requirements):
     environment = client_environment(server) | {
         "PYTHONPATH": str(assets.python_client(*requirements))
     }
@@ -23,21 +23,21 @@ def test_u01_u02_older_python_sdks(server, requirements):
     assert versions.split() == [each.partition("==")[2] for each in requirements]
 
 
-def test_u01_u03_the_newest_python_sdks(server):
+def test_the_newest_python_sdks_pass_the_scenario(server):
     versions = output_of([sys.executable, "-P", HERE / "scenario.py"], client_environment(server))
     assert versions.split() == [
         importlib.metadata.version(name) for name in ("e2b", "e2b-code-interpreter")
     ]
 
 
-def test_the_javascript_sdks(server):
+def test_the_javascript_sdks_pass_the_scenario(server):
     environment = client_environment(server) | {
         "NODE_PATH": str(assets.npm_client() / "node_modules")
     }
     assert output_of(["node", HERE / "scenario.cjs"], environment) == "done"
 
 
-def test_the_example_notebook(server, monkeypatch):
+def test_the_example_notebook_runs_and_leaves_no_sandbox(server, monkeypatch):
     for name, value in client_environment(server).items():
         monkeypatch.setenv(name, value)
     notebook = nbformat.read(assets.REPOSITORY / "examples/analysis.ipynb", 4)

@@ -1,4 +1,4 @@
-"""What the interpreter has besides its own service."""
+"""The packages and programs in the interpreter's template, apart from its own service."""
 
 import json
 
@@ -49,7 +49,7 @@ def results(sandbox, code, **options):
     return execution.results
 
 
-def test_u37_every_package_of_e2bs_imports_and_the_common_ones_work(sandbox):
+def test_every_package_of_e2bs_imports_and_the_common_ones_work(sandbox):
     results(sandbox, f"for name in {MODULES.split()}: __import__(name)")
     plotted = results(sandbox, "import plotly.express as px; px.line(x=[1, 2], y=[1, 2]).show()")
     assert "application/vnd.plotly.v1+json" in plotted[-1].extra
@@ -68,7 +68,7 @@ def test_u37_every_package_of_e2bs_imports_and_the_common_ones_work(sandbox):
     assert sh(sandbox, "find /usr/local/lib ! -type l ! -writable | head -3") == ""
 
 
-def test_u38_javascript_cells_are_parsed(sandbox):
+def test_javascript_cells_are_parsed(sandbox):
     sandbox.files.write("data.json", '{"n": 1}')
     sandbox.files.write("common.js", "module.exports = Object.fromEntries([['ma' + 'de', 2]])")
     sandbox.files.write("modern.mjs", "export const n = await 3; export default 4")

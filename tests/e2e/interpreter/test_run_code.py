@@ -27,7 +27,7 @@ def test_a_create_that_comes_too_early_says_how_far_the_build_is(server):
     assert server.early_base.status_code == 201
 
 
-def test_state_streams_errors_and_counts(sandbox):
+def test_cells_share_state_and_report_output_errors_and_counts(sandbox):
     heard = []
     first = sandbox.run_code(
         "import sys; x = 'a'; print(1); print('\\u2028', file=sys.stderr); x",
@@ -46,7 +46,7 @@ def test_state_streams_errors_and_counts(sandbox):
     assert sandbox.commands.list() == []
 
 
-def test_rich_results(sandbox):
+def test_tables_images_and_json_arrive_as_rich_results(sandbox):
     def result(code):
         (only,) = sandbox.run_code(code).results
         return only
@@ -108,14 +108,14 @@ def test_pip_adds_packages(sandbox):
     )
 
 
-def test_u09_each_sandbox_draws_its_own_numbers(server):
+def test_each_sandbox_draws_its_own_numbers(server):
     draw = (
         "import os, random, numpy; print(random.random(), numpy.random.rand(), os.urandom(8).hex())"
     )
     assert len({number for _ in range(3) for number in value(Sandbox.create(), draw).split()}) == 9
 
 
-def test_u26_an_abandoned_cell_is_interrupted_and_a_dead_kernel_is_replaced(sandbox):
+def test_an_abandoned_cell_is_interrupted_and_a_dead_kernel_is_replaced(sandbox):
     # An earlier cell's thread that is never silent must not hide the client's leaving.
     chatter = "while True: print(1, flush=True); time.sleep(0.1)"
     sandbox.run_code(
@@ -131,7 +131,7 @@ def test_u26_an_abandoned_cell_is_interrupted_and_a_dead_kernel_is_replaced(sand
     assert value(sandbox, "1 + 1") == "2"
 
 
-def test_u28_variables(server):
+def test_a_cells_variables_override_the_sandboxs_for_that_cell_only(server):
     sandbox, read = Sandbox.create(envs={"A": "1"}), "import os; print(os.environ.get('A'), end='')"
     found = [
         sh(sandbox, "echo $A"),
@@ -145,7 +145,7 @@ def test_u28_variables(server):
     assert value(fork, "os.environ['E2B_SANDBOX_ID']") == fork.sandbox_id
 
 
-async def test_contexts(server):
+async def test_contexts_run_independently_and_can_be_restarted_and_removed(server):
     sandbox = await AsyncSandbox.create(timeout=3600)
     context = await sandbox.create_code_context(cwd="/tmp", request_timeout=300)
     assert [each.language for each in await sandbox.list_code_contexts()] == [
@@ -250,7 +250,7 @@ def test_execute_demands_the_token(server, sandbox):
         )
 
 
-def test_u06_the_interpreter_outlives_pauses_restarts_and_reboots(server, sandbox):
+def test_the_interpreter_outlives_pauses_restarts_and_reboots(server, sandbox):
     sandbox.run_code("kept = 'yes'")
     sandbox.pause()
     server.restart()
@@ -259,7 +259,7 @@ def test_u06_the_interpreter_outlives_pauses_restarts_and_reboots(server, sandbo
     assert value(sandbox.connect(), "'kept' in globals()") == "False"
 
 
-def test_u30_a_derived_template_keeps_a_working_interpreter(server, tmp_path):
+def test_a_derived_template_keeps_a_working_interpreter(server, tmp_path):
     (tmp_path / "extra-1-py3-none-any.whl").write_bytes(wheel("extra", 1, extra="ANSWER = 42"))
     template = (
         Template(file_context_path=tmp_path)
@@ -275,5 +275,5 @@ def test_u30_a_derived_template_keeps_a_working_interpreter(server, tmp_path):
 
 
 @pytest.mark.parametrize("name", [each for each in SCENARIOS if each.startswith("interpreter.")])
-def test_scenario(server, name):
+def test_each_interpreter_scenario_of_check_passes(server, name):
     assert (result := run(SCENARIOS[name])).outcome == "pass", result

@@ -12,7 +12,7 @@ from tests.support.clients import clean_environment, cli, client_environment
 @pytest.mark.parametrize(
     "name", [each for each in SCENARIOS if not each.startswith("interpreter.")]
 )
-def test_scenario(server, internet, name):
+def test_each_scenario_has_its_expected_outcome_and_cleans_up(server, internet, name):
     result = run(SCENARIOS[name])
     assert result.outcome == ("unsupported" if name.startswith("platform.") else "pass"), result
     for path in ("/v2/sandboxes", "/snapshots", "/templates", "/secrets"):

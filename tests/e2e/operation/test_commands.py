@@ -43,7 +43,7 @@ def terminal(command, environment=None):
         os.close(theirs)
 
 
-def test_sandboxes_templates_snapshots_disk_and_prune(server, sandbox):
+def test_the_operators_commands_list_inspect_prune_and_kill(server, sandbox):
     paused = Sandbox.create(metadata={"note": "\x1b[2J"})
     paused.create_snapshot("saved")
     paused.pause()
@@ -68,7 +68,7 @@ def test_sandboxes_templates_snapshots_disk_and_prune(server, sandbox):
     assert operate(server, "sandboxes", "list", "--json") == "[]\n"
 
 
-def test_a_shell(server, sandbox):
+def test_a_shell_passes_on_ctrl_c_and_the_exit_status(server, sandbox):
     command = [sys.executable, "-m", "e2b_compat", "sandboxes", "shell", sandbox.sandbox_id]
     with terminal([*command, "--user=root", f"--data-dir={server.data}"]) as (process, converse):
         # The sleeper itself speaks: a shell that is about to exec it can lose a Ctrl-C.
@@ -101,7 +101,7 @@ def test_e2bs_command_line_manages_sandboxes(server, tmp_path):
     assert not server.listed()
 
 
-def test_metrics_health_and_json_logs(server):
+def test_health_metrics_and_json_logs_report_the_state_and_log_no_secret(server):
     server.restart("--log-format", "json")
     logged_before = server.log.stat().st_size
     try:

@@ -1,4 +1,4 @@
-"""Follows docs/deploy.md, with its own text."""
+"""Follows docs/deploy.md, using the page's own code blocks."""
 
 import contextlib
 import os
@@ -28,7 +28,7 @@ def test_the_config_file_is_valid(tmp_path):
     assert settings.public_domain(settings.address[1]) == "sandbox.example.com"
 
 
-def test_behind_nginx(server, ca_directory, tmp_path, monkeypatch):
+def test_the_server_works_behind_the_documented_nginx(server, ca_directory, tmp_path, monkeypatch):
     port, pem = free_port(), str(ca_directory / "server.pem")
     site = block("proxy_pass").replace("listen 443", f"listen 127.0.0.1:{port}")
     site = site.replace(":8443", f":{server.port}").replace("sandbox.example.com", "e2b.localhost")

@@ -1,4 +1,4 @@
-"""The usual set-up, an image on ext4, when guests or other programs use up the space."""
+"""Guests or other programs fill the disk, with the store in the usual image file on ext4."""
 
 import contextlib
 import shutil

@@ -18,7 +18,7 @@ LABEL = "a" * 64
 
 @pytest.fixture
 def team(server):
-    """Its name and key."""
+    """Creates a team, and yields its name and API key."""
     name = f"team-{secrets.token_hex(3)}"
     operate(server, "teams", "create", name)
     yield name, operate(server, "keys", "create", "--team", name).strip()
@@ -104,7 +104,7 @@ def test_no_route_shows_or_touches_another_teams_things(server, internet, sandbo
         assert response.status_code < 300 or "is not supported" in response.text, response.text
 
 
-def test_limits_on_sandboxes_and_disk(server, team):
+def test_a_team_is_refused_at_its_limits_on_sandboxes_and_disk(server, team):
     name, key = team
 
     def disk():

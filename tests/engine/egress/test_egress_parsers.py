@@ -101,7 +101,7 @@ def test_plain_http_gets_one_verdict(stream, data):
 
 
 def forwarded(pieces):
-    """What an origin would get, as whole requests, and why the gateway stopped."""
+    """Return the whole requests that an origin would get, and why the gateway stopped."""
     parser, pieces, sent = requests.RequestParser(), list(pieces), []
     try:
         while True:

@@ -12,7 +12,7 @@ from engine.egress.gateway import sockets
 
 
 def pair(stack):
-    """The far end, and the gateway's."""
+    """Return both ends of a TCP connection: the remote peer's socket, then the gateway's."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         far = stack.enter_context(socket.create_connection(listener.getsockname()))
         return sockets.prepare(far), sockets.prepare(stack.enter_context(listener.accept()[0]))
@@ -25,7 +25,10 @@ def open_pipes():
 
 @contextlib.asynccontextmanager
 async def stalled_flow(data):
-    """Yield the receiver and the copying, once that holds a pipe. Nothing has been received."""
+    """Yield the receiving socket and the copying task, once the task holds a pipe.
+
+    The receiver has read nothing yet.
+    """
     loop, before = asyncio.get_running_loop(), open_pipes()
     with contextlib.ExitStack() as stack:
         (sender, source), (receiver, sink) = pair(stack), pair(stack)

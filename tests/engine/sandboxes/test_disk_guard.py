@@ -1,4 +1,4 @@
-"""The guard's decisions at speeds of writing that no emulated guest reaches on demand."""
+"""The disk guard's decisions, at write speeds that an emulated guest cannot reliably reach."""
 
 import contextlib
 from pathlib import Path
@@ -30,7 +30,7 @@ class Guest:
         self.clock, self.writes = clock, Writes()
 
     def count_writes(self):
-        """`Host.tick` has counted them."""
+        """Do nothing, because `Host.tick` has already counted the writes."""
 
     def set_stall(self, reason):
         if reason != self.stall:

@@ -29,7 +29,7 @@ def xfs(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=["xfs", "tmpfs"])
 def root(request, tmp_path_factory):
-    """tmpfs can neither clone nor map extents."""
+    """A directory on XFS, or on tmpfs, which can neither clone files nor map their extents."""
     if request.param == "xfs":
         yield request.getfixturevalue("xfs")
         return

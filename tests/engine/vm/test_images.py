@@ -77,7 +77,7 @@ def test_a_download_with_another_hash_is_refused(releases, tmp_path):
 
 
 def test_the_probe_passes_when_the_guest_boots(monkeypatch):
-    """With emulation standing in for a KVM that works."""
+    """QEMU's emulation stands in for a working KVM."""
     run = subprocess.run
 
     def emulating(argv, **options):
@@ -114,7 +114,7 @@ def test_firecrackers_guests_set_aside_no_bounce_buffers(name):
 
 
 def test_the_runtime_drive_is_made_where_new_files_seem_to_take_no_space(tmp_path, monkeypatch):
-    """As on ZFS, until it has written them out."""
+    """ZFS reports almost no blocks for a new file until it has written the file out."""
 
     def lstat(path):
         return os.stat_result(os.lstat(path), {"st_blocks": 1})

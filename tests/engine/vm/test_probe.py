@@ -1,4 +1,4 @@
-"""What is made of the KVM probe's boot, with a script in QEMU's place."""
+"""How the KVM probe judges and caches its trial boot. A script stands in for QEMU."""
 
 import os
 

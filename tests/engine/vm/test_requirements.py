@@ -18,7 +18,10 @@ V2 = "cgroup2 /sys/fs/cgroup cgroup2 rw,nsdelegate{} 0 0"
 
 @pytest.fixture
 def about(tmp_path, monkeypatch):
-    """Returns the line of a finding, or None. It boots no guest and asks no archive."""
+    """A function that returns `doctor`'s line about a subject, or None if it has none.
+
+    The checks that would boot a guest or contact Debian's archive are stubbed out.
+    """
     monkeypatch.setattr(requirements, "kvm_problem", lambda *_: None)
     monkeypatch.setattr(debian, "verify_suite", lambda: None)
 
@@ -36,7 +39,7 @@ def about(tmp_path, monkeypatch):
 
 @pytest.fixture
 def mount():
-    """Mounts a filesystem with that many GiB free."""
+    """A function that mounts a tmpfs with the given number of GiB free."""
     with contextlib.ExitStack() as stack:
 
         def mount(directory, gib):

@@ -15,7 +15,7 @@ from tests.support.loopback import serving
 
 @pytest.fixture(autouse=True)
 def archive(workspace, tmp_path, monkeypatch):
-    """The files that the archive serves, by apt's names for them."""
+    """Serves a copy of Debian's archive. Gives its files, keyed by apt's names for them."""
     tree = host_assets.fetch()
     indexes = {path.name: path for path in tree.glob("var/lib/apt/lists/*_dists_*")}
     (tmp_path / "trusted").mkdir()
