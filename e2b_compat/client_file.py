@@ -1,4 +1,4 @@
-"""What a client on this machine needs to reach the server, and the variables that say so."""
+"""The file that tells local clients how to reach the server, and the variables made from it."""
 
 import contextlib
 import hashlib
@@ -26,7 +26,7 @@ _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END
 
 
 class ClientFile(msgspec.Struct, frozen=True):
-    """`ca` is None when the server has a certificate of the operator's own."""
+    """The content of client.json. `ca` is None if the server uses the operator's certificate."""
 
     domain: str
     api_key: str
@@ -57,7 +57,7 @@ class ClientFile(msgspec.Struct, frozen=True):
         return client
 
     def connect(self) -> ssl.SSLSocket:
-        """By address, so that no name need resolve."""
+        """Open a TLS connection to the server by its address, so that no name need resolve."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         if self.ca:  # Tells this data directory's server from another on the same port.
             context.load_verify_locations(cadata=self.ca)
@@ -74,14 +74,17 @@ class ClientFile(msgspec.Struct, frozen=True):
         return True
 
     def key_for(self, team: str) -> str:
-        """Lets the operator act as any team."""
+        """Return the key with which the operator acts as `team`."""
         return self.operator_key + team.encode(errors="replace").hex()
 
     def get(self, path: str, key: str = "") -> Any:
         return self.call("GET", path, key)[0]
 
     def call(self, method: str, path: str, key: str = "", body: object = None) -> tuple[Any, str]:
-        """Return the reply, and the token of its next page. Without `key`, as the default team."""
+        """Call the API, and return the reply and the token of its next page.
+
+        Without `key`, the call is made as the default team.
+        """
         connection = http.client.HTTPConnection(f"api.{self.domain}")
         try:
             connection.sock = self.connect()
@@ -121,7 +124,10 @@ def _bundle_directory(data_dir: Path) -> Path:
 
 
 def _bundle(trusted: str | None, ca: str, directory: Path) -> Path:
-    """Write what the client trusts already plus `ca`, so that its other HTTPS calls still work."""
+    """Write a bundle of the CAs that the client trusts already plus `ca`, and return its path.
+
+    Keeping the existing CAs lets the client's other HTTPS calls still work.
+    """
     candidates = (trusted, ssl.get_default_verify_paths().openssl_cafile, *_SYSTEM_BUNDLES)
     source = next((Path(each) for each in candidates if each and os.path.isfile(each)), None)
     text = source.read_text(errors="replace") if source else ""

@@ -222,7 +222,11 @@ def _read_file(path: Path) -> Iterator[tuple[str, object, str]]:
 
 
 def _expand_home(path: str, place: str, environment: Mapping[str, str]) -> str:
-    """Under sudo, `~` is the caller's home, so that `sudo serve` and their `env` agree on it."""
+    """Expand a leading `~` or `~user` in `path`.
+
+    Under sudo, `~` is the caller's home, so that `sudo e2b-compat serve` and the same user's
+    `e2b-compat env` agree on it.
+    """
     first, slash, rest = path.partition("/")
     if not first.startswith("~"):
         return path

@@ -1,4 +1,4 @@
-"""Tables for people."""
+"""Prints rows as a text table."""
 
 from collections.abc import Mapping, Sequence
 from typing import TextIO
@@ -17,4 +17,5 @@ def print_table(rows: Sequence[Mapping[str, object]], file: TextIO | None = None
 
 def _cell(value: object) -> str:
     text = "-" if value is None else str(value)
-    return text if text.isprintable() else ascii(text)[1:-1]  # It may be a user's.
+    # The text may come from a user, so escape control characters.
+    return text if text.isprintable() else ascii(text)[1:-1]

@@ -1,4 +1,4 @@
-"""What the engine is told by whoever runs it."""
+"""The engine's configuration."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -20,7 +20,10 @@ class EgressConfig:
 
 @dataclass(frozen=True)
 class Throughput:
-    """The most that one VM gets. Zero is no limit, and the network's holds in each direction."""
+    """The throughput limits of one VM.
+
+    Zero means no limit. The network's limit applies to each direction separately.
+    """
 
     disk_mib_per_s: int = 0
     disk_iops: int = 0

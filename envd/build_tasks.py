@@ -1,6 +1,7 @@
-"""What the host asks of `envd.builder`. A build's VM always has this release's runtime drive.
+"""The tasks that the host gives to `envd.builder`, and their outcome.
 
-The task is the first line of the builder's input, and its outcome is all of its output.
+The task is the first line of the builder's input, and the outcome is all of its output. A build's
+VM always has this release's runtime drive, so both sides are of the same release.
 """
 
 import msgspec
@@ -8,7 +9,7 @@ import msgspec
 PROGRAM = "/.runtime/bin/builder"
 MAX_DOWNLOAD_BYTES = 8 * 2**30
 MAX_LAYERS = 128
-# Over all the layers of an image, or for one upload.
+# These limits apply to all the layers of an image together, or to one upload.
 MAX_UNPACKED_BYTES = 24 * 2**30
 MAX_ENTRIES = 1_000_000
 MAX_DEPTH = 128
@@ -26,7 +27,7 @@ class AwsKeys(msgspec.Struct, tag=True, frozen=True):
 
 
 class Pull(msgspec.Struct, tag=True, frozen=True):
-    """Make the root disk hold an image. With `only_check`, prove that it could be fetched."""
+    """Unpack an image onto the root disk. With `only_check`, only check that it can be fetched."""
 
     registry: str
     repository: str
@@ -39,7 +40,7 @@ class Pull(msgspec.Struct, tag=True, frozen=True):
 
 
 class Copy(msgspec.Struct, tag=True, frozen=True):
-    """The rest of the input is a tar archive, which holds `source`."""
+    """Copy `source` out of the tar archive that follows the task on the builder's input."""
 
     source: str
     destination: str
@@ -50,7 +51,7 @@ class Copy(msgspec.Struct, tag=True, frozen=True):
 
 
 class AddUser(msgspec.Struct, tag=True, frozen=True):
-    """`name` may be a number. The outcome has the account's name."""
+    """Add a user if there is none yet. `name` may be a uid; the outcome has the account's name."""
 
     name: str
 

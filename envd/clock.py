@@ -9,14 +9,17 @@ import time
 _LONGEST_CORRECTION_S = 60  # A timer that a snapshot's brief freeze delays should still run.
 _SYSTEMCTL_TIMEOUT_S = 4
 _STAMPS = "/var/lib/systemd/timers"
-# In a timer descriptor's state: the wall clock, an absolute time, and the seconds that are left.
+# Matches the fdinfo of a timerfd set to an absolute wall-clock time, and captures the seconds left.
 _ARMED = re.compile(rb"clockid: [08]\n.*\nsettime flags: 01\nit_value: \((?!0, 0\))(\d+),")
 
 _next_timer: float | None = None
 
 
 def prepare() -> None:
-    """Note when the next calendar timer is due. Most guests have none, and then need no more."""
+    """Note when the next calendar timer is due.
+
+    Most guests have none, which spares `set_time` from calling systemctl.
+    """
     global _next_timer
     waits: list[int] = []
     with contextlib.suppress(OSError):
@@ -46,7 +49,7 @@ def set_time(time_ns: int) -> None:
 
 
 def _calendar_timers() -> list[str]:
-    """Without those of `systemd-run`, which a stop would delete."""
+    """List the waiting calendar timers, except `systemd-run`'s, which a stop would delete."""
     shown = _systemctl("show", "--property=Id,SubState,Transient,NextElapseUSecRealtime", "*.timer")
     units = (dict(re.findall("(.+?)=(.+)", each)) for each in shown.split("\n\n"))
     return [
@@ -58,7 +61,10 @@ def _calendar_timers() -> list[str]:
 
 
 def _systemctl(*arguments: str) -> str:
-    """Whatever the user has done to systemd, the clock must be set."""
+    """Run systemctl and return its output.
+
+    Failures are ignored: the clock must be set whatever the user has done to systemd.
+    """
     with contextlib.suppress(OSError, subprocess.TimeoutExpired):
         return subprocess.run(
             ["systemctl", *arguments],

@@ -30,7 +30,7 @@ class Connection:
             while offset < end:
                 try:
                     sent = os.sendfile(self.socket.fileno(), fd, offset, end - offset)
-                except OSError:  # Not every filesystem can.
+                except OSError:  # Not every filesystem supports sendfile.
                     sent = self.socket.send(os.pread(fd, end - offset, offset))
                 if not sent:
                     raise Hangup
@@ -46,7 +46,7 @@ class Connection:
             raise Hangup from error
 
     def wait_for(self, fd: int, events: int) -> None:
-        """Block until `fd` is ready, unless the host gives up first."""
+        """Block until `fd` is ready. Raise Hangup if the host closes the connection first."""
         poller = select.poll()
         poller.register(fd, events)
         poller.register(self.socket, select.POLLRDHUP)

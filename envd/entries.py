@@ -11,7 +11,7 @@ from envd import accounts, wire
 from envd.connection import Connection
 from envd.errors import Refusal, printable
 
-BATCH = 64  # Entries with long paths and full attributes still fit a frame.
+BATCH = 64  # Few enough to fit a frame, even with long paths and full attributes.
 
 
 def describe(path: str) -> wire.Entry:
@@ -38,7 +38,7 @@ def describe(path: str) -> wire.Entry:
 
 
 def make_directories(path: str, account: accounts.Account) -> None:
-    """Create `path` and its missing parents for `account`. Others may be doing the same."""
+    """Create `path` and its missing parents, owned by `account`. Concurrent calls are safe."""
     missing = []
     while not os.path.isdir(path):
         missing.append(path)
@@ -111,7 +111,7 @@ def _walk(root: str, depth: int) -> Iterator[wire.Entry]:
     pending = children(root, 1)
     while pending:
         path, level = pending.pop()
-        with contextlib.suppress(OSError):  # It went away since its parent was read.
+        with contextlib.suppress(OSError):  # The entry vanished after its parent was listed.
             entry = describe(path)
             yield entry
             if level < depth and stat.S_ISDIR(entry.link_mode):

@@ -29,7 +29,7 @@ class Refusal(Exception):
 
 
 def printable(text: str) -> str:
-    """File names may hold any bytes; the wire carries only UTF-8."""
+    """Replace the bytes that are not UTF-8. File names may hold them, but the wire cannot."""
     return (
         text if text.isascii() else text.encode(errors="surrogateescape").decode(errors="replace")
     )

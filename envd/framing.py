@@ -26,7 +26,7 @@ class FrameTooLarge(ValueError):
 
 
 class Unknown(NamedTuple):
-    """A message from a newer peer."""
+    """A message of a type that we do not know, sent by a newer peer."""
 
     op: str
 

@@ -1,4 +1,4 @@
-"""What makes one restored copy of a guest a particular sandbox."""
+"""Gives a restored guest its own identity: variables, entropy, time, ids and SSH host key."""
 
 import contextlib
 import fcntl
@@ -13,12 +13,12 @@ import msgspec
 
 from envd import clock, journal, wire
 
-# On a tmpfs, so that a restarted envd still knows its sandbox and a cold boot does not.
-# Services that are older than their sandbox read their variables from it.
+# On a tmpfs, so that the identity survives a restart of envd but not a cold boot. Services that
+# started before their sandbox was created read its variables from this file.
 _SAVED = "/run/envd/identity"
-_INTRODUCED = "/run/envd/introduced"  # A boot waits for it.
+_INTRODUCED = "/run/envd/introduced"  # At boot, systemd waits for this file to appear.
 _MACHINE_ID = "/run/envd/machine-id"  # Mounted on /etc/machine-id.
-_BOOT_ID = "/run/envd/boot_id"  # Mounted on the kernel's.
+_BOOT_ID = "/run/envd/boot_id"  # Mounted over the kernel's boot_id.
 _HOST_KEY = "/run/ssh-host-key"
 _RNDADDENTROPY, _RNDRESEEDCRNG = 0x40085203, 0x5207
 
@@ -38,7 +38,7 @@ def load_saved() -> None:
 
 
 def expect_copies() -> None:
-    """The guest is about to be saved."""
+    """Prepare for a save, after which this guest may be restored as several sandboxes."""
     global _may_be_a_copy
     _may_be_a_copy = True
     clock.prepare()
@@ -46,7 +46,10 @@ def expect_copies() -> None:
 
 
 def assume(request: wire.Init, answer: Callable[[], None]) -> None:
-    """Call `answer` as soon as the host may go on. Its next call waits for the rest."""
+    """Take on the identity in `request`, and call `answer` as soon as the host may go on.
+
+    The remaining work is done after that, and the host's next call waits for it.
+    """
     global _current, _may_be_a_copy
     _reseed(request.entropy)
     previous, _current = _current, request.identity
@@ -92,7 +95,7 @@ def _renew_ids() -> None:
 def _install(key: wire.HostKey) -> None:
     _write(_HOST_KEY, key.private.encode(), 0o600)
     _write(f"{_HOST_KEY}.pub", key.public.encode())
-    # One that is running has read the old key.
+    # A running sshd has already read the old key, so make it reload.
     if os.access("/run/sshd.pid", os.F_OK):
         with open("/run/sshd.pid", "rb") as file:
             pid = int(file.read())
@@ -109,5 +112,8 @@ def _write(path: str, content: bytes, mode: int = 0o644) -> None:
 
 @functools.cache
 def _opened(path: str, flags: int = os.O_WRONLY | os.O_CREAT, mode: int = 0o644) -> int:
-    """Kept open, so that a restored guest touches as little of its memory as it can."""
+    """Return a descriptor for `path`, which stays open for reuse.
+
+    That lets a restored guest touch as little of its memory as it can.
+    """
     return os.open(path, flags, mode)

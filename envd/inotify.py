@@ -86,7 +86,7 @@ class DirectoryWatch:
         elif kind == "create":
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                 self._add(name)
-                # What was made in it before the watch began raised no event.
+                # Entries made in the new directory before its watch began raised no event.
                 found = self._add_below(name)
                 if mask & _CREATE:
                     self._found_by_scan.update(found)
@@ -105,7 +105,7 @@ class DirectoryWatch:
         self._directories[checked(descriptor, path)] = name
 
     def _add_below(self, top: str) -> list[str]:
-        """Watch every directory below `top`, and return all that is there."""
+        """Watch every directory below `top`, and return the names of all the entries found."""
         found, pending = [], [top]
         while pending:
             directory = pending.pop()

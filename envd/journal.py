@@ -1,7 +1,7 @@
-"""Has journald take up a copy's new boot id, without which `systemctl status` finds no lines.
+"""Restarts journald in a copied guest, so that it uses the new boot id.
 
-Only a restart does that, which would slow every new sandbox. So journald is stopped where it
-stands, and is replaced when there is something for it to read.
+With the old id, `systemctl status` finds no log lines. An immediate restart would slow every new
+sandbox, so journald is frozen, and is replaced only when there is something for it to read.
 """
 
 import contextlib
@@ -30,11 +30,11 @@ _found: _Journald | None = None
 
 
 def prepare() -> None:
-    """Find it before a save, to spare each copy the search."""
+    """Find journald before a save, to spare each copy the search."""
     global _found
     if not _stopped.locked():
         _forget()
-        with contextlib.suppress(OSError, ValueError):  # There is none.
+        with contextlib.suppress(OSError, ValueError):  # journald is not running.
             _found = _find()
 
 
@@ -66,7 +66,8 @@ def _replace_when_needed() -> None:
         for directory in journals[:-_KEPT_JOURNALS]:
             shutil.rmtree(directory, ignore_errors=True)
     finally:
-        with contextlib.suppress(OSError):  # Asked politely, it would first file what is waiting.
+        # On SIGTERM, journald would first log the waiting lines under the old id.
+        with contextlib.suppress(OSError):
             signal.pidfd_send_signal(_found.process, signal.SIGKILL)
         _forget()
         _stopped.release()

@@ -1,4 +1,4 @@
-"""Ends a process that has starved the rest of memory, and counts such ends.
+"""Kills the largest process when the workload is starved of memory, and counts such kills.
 
 The kernel kills only when it can reclaim nothing. Until then it evicts the programs' own code and
 reads it back, which can go on for minutes.
@@ -31,7 +31,7 @@ class Reading(NamedTuple):
 
 
 def is_starved(before: Reading, after: Reading) -> bool:
-    """Whether it waited for code that had been evicted, with hardly any cache left to give up."""
+    """Return whether the workload stalled on evicted code, with hardly any cache left to free."""
     return (
         after.stalled_s - before.stalled_s > (after.time_s - before.time_s) * _STALLED_SHARE
         and after.major_faults > before.major_faults
@@ -40,7 +40,10 @@ def is_starved(before: Reading, after: Reading) -> bool:
 
 
 def watch() -> None:
-    """Runs in a thread of its own, which sleeps until the kernel reports a stall."""
+    """Kill the largest process whenever the workload stays starved of memory.
+
+    This runs in a thread of its own, which sleeps until the kernel reports a stall.
+    """
     with contextlib.suppress(OSError):  # A kernel without PSI, or root has removed the cgroup.
         pressure = os.open(f"{WORKLOAD_CGROUP}/memory.pressure", os.O_RDWR)
         window_us = _WINDOW_S * 10**6
@@ -96,7 +99,7 @@ def _kill_largest() -> None:
             for pid in map(int, _content(f"{directory}/cgroup.procs").split()):
                 with contextlib.suppress(OSError):
                     scores[pid] = int(_content(f"/proc/{pid}/oom_score"))
-    if any(scores.values()):  # One that may not be killed scores zero.
+    if any(scores.values()):  # A process that is exempt from OOM kills scores zero.
         _own_kills += 1
         with contextlib.suppress(ProcessLookupError):
             os.kill(max(scores, key=scores.__getitem__), signal.SIGKILL)

@@ -60,7 +60,7 @@ class OutputLog:
         self, code: int | None, signal: int | None, timed_out: bool, out_of_memory: bool = False
     ) -> None:
         with self._lock:
-            # The exit takes up one offset, so that it too can be acknowledged.
+            # The exit takes up one offset, so that it can be acknowledged like output.
             self._exit = wire.Exited(self._end + 1, code, signal, timed_out, out_of_memory)
             self._wake_listeners()
 

@@ -19,7 +19,7 @@ from envd.spawn import spawn
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _READ_BYTES = 64 * 1024
-_KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)  # The second is a shell's word for its child.
+_KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)  # A shell reports a killed child as 128 + signal.
 _OUT_OF_MEMORY = b"Killed: the sandbox ran out of memory"
 _MAX_POLL_MS = 3_600_000
 
@@ -51,7 +51,7 @@ class Process:
         return not (self._timed_out or overdue or self.finished.is_set())
 
     def outwait_deadline(self, due_by: float) -> None:
-        """If its deadline is no later than `due_by`, return once it is no longer running."""
+        """If the process's deadline is no later than `due_by`, wait until it ends or times out."""
         deadline = self._deadline
         if deadline is not None and deadline <= due_by:
             self.finished.wait(deadline - time.monotonic())
@@ -77,7 +77,10 @@ class Process:
         self._discard_remaining_output()
 
     def signal(self, number: int) -> None:
-        """Signal the whole group. A daemon that began its own session has left it."""
+        """Signal the process group.
+
+        A daemon that began its own session is no longer in the group.
+        """
         with self._lock:
             if not self.finished.is_set():
                 self._signalled = True
@@ -169,7 +172,7 @@ class Process:
         return [fd for fd, _ in poller.poll(timeout_ms)]
 
     def _collect(self, fd: int) -> bool:
-        """Read once, and say whether anything came."""
+        """Read from `fd` once, and return whether there was any data."""
         try:
             data = os.read(fd, _READ_BYTES)
         except BlockingIOError:
@@ -185,7 +188,7 @@ class Process:
 
     def _finish(self) -> None:
         for fd in list(self._outputs):
-            for _ in range(32):  # Bounded, as a survivor may still be writing.
+            for _ in range(32):  # Bounded, as a surviving child may still be writing.
                 if not self._collect(fd):
                     break
         # Reaped only now: until then the zombie keeps the group's id from being reused.
@@ -203,7 +206,10 @@ class Process:
         self.log.finish(code, number, self._timed_out, out_of_memory)
 
     def _discard_remaining_output(self) -> None:
-        """A daemon that inherited the pipes would die of SIGPIPE if they were closed."""
+        """Read and discard output until every writer has closed the pipes.
+
+        A daemon that inherited them would die of SIGPIPE if we closed them first.
+        """
         if self.request.terminal:
             self._close(list(self._outputs))
             return

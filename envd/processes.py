@@ -11,12 +11,14 @@ from envd.connection import Connection, Hangup
 from envd.errors import Refusal
 from envd.process import Process
 
-# An exit that nobody saw waits for a listener, within the last two bounds.
+# A finished process is kept this long if its exit was delivered. Otherwise it is kept until a
+# listener comes, within the two limits on count and size.
 _DELIVERED_EXIT_KEPT_S = 30
 _MAX_FINISHED = 1024
 _MAX_FINISHED_BYTES = 16 * 1024 * 1024
 _REAP_WAIT_S = 5
-# A client's timer starts before its request arrives. What it saw time out must not be listed.
+# A client's timer starts before its request arrives, so it runs out before ours. A process that the
+# client saw time out must not be listed as running.
 _CLIENTS_LEAD_S = 0.5
 _SWEEP_INTERVAL_S = 1  # A sweep takes longer than starting a process.
 
@@ -108,9 +110,8 @@ def _follow(process: Process, connection: Connection, *, supervise: bool = False
     listener = process.log.attach(lambda: os.eventfd_write(wakeup, 1))
     try:
         if supervise:
-            workers.run(
-                process.supervise
-            )  # After attaching, so that no output is dropped as unwanted.
+            # Only after attaching, since output may be dropped while there is no listener.
+            workers.run(process.supervise)
         connection.send(wire.Started(process.pid))
         poller = select.poll()
         poller.register(wakeup, select.POLLIN)

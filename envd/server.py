@@ -32,7 +32,8 @@ def _greet(_request: wire.Message, _connection: Connection) -> wire.Greeting:
 
 
 def _init(request: wire.Init, connection: Connection) -> None:
-    # Their other ends belong to a past life, and would never report an error.
+    # The other connections date from before the restore. Their peers are gone, but they would never
+    # report an error.
     stale = _connections - {connection}
 
     def answer() -> None:

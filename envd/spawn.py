@@ -35,7 +35,10 @@ def spawn(
     account: Account,
     stdio: Sequence[int] | str,
 ) -> int:
-    """Return a new session's pid. `stdio` is three descriptors or a terminal's path."""
+    """Start a process in a new session, and return its pid.
+
+    `stdio` is three descriptors or a terminal's path.
+    """
     environment = _environment(tuple(variables.items()))
     program = _BASH if argv[0] == "/bin/bash" and not os.path.exists(argv[0]) else argv[0]
     pid, actions, attributes = ctypes.c_int(), _Buffer(), _attributes()
@@ -99,7 +102,7 @@ def _attributes_for(cgroup_inode: int | None) -> object:
 def _add_actions(actions: object, cwd: str, stdio: Sequence[int] | str) -> None:
     libc.posix_spawn_file_actions_addchdir_np(actions, os.fsencode(cwd))
     if isinstance(stdio, str):
-        # Opened by the new session's leader, it becomes the controlling terminal.
+        # When the new session's leader opens the terminal, it becomes the controlling terminal.
         libc.posix_spawn_file_actions_addopen(actions, 0, stdio.encode(), os.O_RDWR, 0)
         stdio = (0, 0, 0)
     for target, source in enumerate(stdio):

@@ -46,17 +46,18 @@ def write_file(request: wire.WriteFile, connection: Connection) -> wire.Entry:
         account = accounts.find(request.user)
         path = account.resolve(request.path)
         entries.make_directories(os.path.dirname(path), account)
-        # In place and with one chown, so that watchers see create, chmod, write.
+        # Write in place and with one chown, so that watchers see create, chmod, write.
         with _open(path, "wb") as file:
             if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-                with contextlib.suppress(PermissionError):  # As under /proc.
+                # Files under /proc, for example, refuse this.
+                with contextlib.suppress(PermissionError):
                     os.fchown(file.fileno(), account.uid, account.gid)
                 _replace_attributes(file.fileno(), request)
             while isinstance(frame := connection.receive(), bytes):
                 file.write(frame)
         return entries.describe(path)
     except (OSError, ValueError, Refusal) as error:
-        # The host may be mid-upload. It stops and hangs up when it reads this.
+        # The host may be mid-upload. It stops and hangs up when it reads this failure.
         connection.send(as_failure(error))
         while isinstance(connection.receive(), bytes):
             pass

@@ -15,7 +15,10 @@ _MAX_QUEUED = 100_000
 
 
 class _Watcher:
-    """Reads as changes happen, so that new subdirectories are watched between polls."""
+    """Queues a directory's changes until they are polled.
+
+    A thread reads them as they happen, so that new subdirectories are watched between polls.
+    """
 
     def __init__(self, options: wire.WatchOptions) -> None:
         self._watch = DirectoryWatch(options)

@@ -42,7 +42,7 @@ class Greeting(Message, frozen=True):
 
 
 class HostKey(msgspec.Struct, frozen=True):
-    """For sshd, as the content of its two files."""
+    """sshd's host key, as the content of its private and public files."""
 
     private: str
     public: str
@@ -57,7 +57,11 @@ class Identity(msgspec.Struct, frozen=True):
 
 
 class Init(Message, frozen=True):
-    """Follows every boot and restore, and drops all older connections. Answered by `Greeting`."""
+    """Sets the guest's identity, time and entropy.
+
+    Answered by `Greeting`. The host sends it after every boot and restore, and envd then drops all
+    older connections.
+    """
 
     identity: Identity
     time_ns: int
@@ -82,11 +86,11 @@ class Usage(Message, frozen=True):
     memory_cached: int
     disk_total: int
     disk_used: int
-    memory_kills: int = 0  # Since the last `Usage`.
+    memory_kills: int = 0  # Processes killed for memory since the last `Usage`.
 
 
 class Dial(Message, frozen=True):
-    """After `Done`, the connection carries the raw bytes of a loopback port."""
+    """Connects to a loopback port. After `Done`, the connection carries that port's raw bytes."""
 
     port: int
 
@@ -112,7 +116,11 @@ class Selector(msgspec.Struct, frozen=True):
 
 
 class Start(Message, frozen=True):
-    """Answered by `Started`, any `Output`, then `Exited`. The host acknowledges the last two."""
+    """Starts a process.
+
+    Answered by `Started`, any number of `Output`, then `Exited`. The host acknowledges each
+    `Output` and the `Exited`.
+    """
 
     command: Command
     user: str = ""
@@ -123,7 +131,10 @@ class Start(Message, frozen=True):
 
 
 class Attach(Message, frozen=True):
-    """Answered like `Start`, from the first byte that no listener has acknowledged."""
+    """Follows an existing process.
+
+    Answered like `Start`, from the first byte that no listener has acknowledged.
+    """
 
     process: Selector
 
@@ -154,7 +165,7 @@ class Ack(Message, frozen=True):
 
 
 class ListProcesses(Message, frozen=True):
-    """Answered by any `ProcessInfo`, then `Done`."""
+    """Answered by one `ProcessInfo` for each running process, then `Done`."""
 
 
 class ProcessInfo(Message, frozen=True):
@@ -187,7 +198,11 @@ class Resize(Message, frozen=True):
 
 
 class Entry(Message, frozen=True):
-    """For a link, `kind` and `mode` are its target's. `kind` is `file`, `directory` or `other`."""
+    """Describes a directory entry.
+
+    `kind` is `file`, `directory` or `other`. For a symbolic link, `kind` and `mode` are those of
+    its target.
+    """
 
     path: str
     kind: str
@@ -227,7 +242,7 @@ class Remove(Message, frozen=True):
 
 
 class ListDir(Message, frozen=True):
-    """Answered by any `Entries`, then `Done`."""
+    """Answered by any number of `Entries`, then `Done`."""
 
     path: str
     user: str = ""
@@ -244,7 +259,10 @@ class ReadFile(Message, frozen=True):
 
 
 class Opened(Message, frozen=True):
-    """A file of unknown `size`, such as a device, is sent whole whatever range was asked for."""
+    """The first reply to `ReadFile`.
+
+    A file of unknown `size`, such as a device, is sent whole whatever range was asked for.
+    """
 
     size: int | None
     modified_ns: int
@@ -285,7 +303,7 @@ class WatcherCreated(Message, frozen=True):
 
 
 class PollWatcher(Message, frozen=True):
-    """Answered by any `Changes`, then `Done`."""
+    """Answered by any number of `Changes`, then `Done`."""
 
     watcher_id: str
 

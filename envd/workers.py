@@ -1,4 +1,4 @@
-"""Threads that wait for more work when they are done, since starting one is slow."""
+"""A pool of reusable threads, since starting a thread is slow."""
 
 import queue
 import threading
@@ -10,7 +10,7 @@ _idle: list[queue.SimpleQueue[_Job]] = []
 
 
 def prepare() -> None:
-    """Start some now, so that a template's memory has them ready for its sandboxes."""
+    """Start the idle threads now, so that a template's memory has them ready for its sandboxes."""
     for _ in range(_MAX_IDLE):
         threading.Thread(target=_work, args=([lambda: None],), daemon=True).start()
 
@@ -24,7 +24,7 @@ def run(job: _Job) -> None:
 
 def _work(first: list[_Job]) -> None:
     inbox = queue.SimpleQueue[_Job]()
-    first.pop()()  # In a list, so that the thread keeps no hold on it.
+    first.pop()()  # The job comes in a list, so that the thread keeps no reference to it.
     while len(_idle) < _MAX_IDLE:
         _idle.append(inbox)
         inbox.get()()

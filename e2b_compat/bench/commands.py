@@ -1,4 +1,4 @@
-"""Rows for running things in a sandbox."""
+"""Benchmarks of running commands and code in a sandbox."""
 
 import contextlib
 import json
@@ -14,7 +14,7 @@ from e2b import Sandbox
 
 from e2b_compat.bench.rig import PATIENCE_S, Rig, Timings, cpu_seconds, timed
 
-# A host's speed drifts, so what is measured and its baseline take many short turns.
+# A host's speed drifts, so each measurement alternates with its baseline in many short rounds.
 ROUNDS, PER_ROUND, WARM_UPS = 15, 8, 2
 PLOTS = 5
 IDLE_SANDBOXES = 100
@@ -77,7 +77,7 @@ def command(rig: Rig) -> Timings:
 
 
 def beside_a_refill(rig: Rig) -> dict[str, float]:
-    """A live sandbox's commands while the pool is full, and while it is being refilled."""
+    """Time a sandbox's commands while the pool is full, and while it is being refilled."""
     quiet, busy = [], []
     with rig.create() as sandbox:
         for _ in range(ROUNDS):
@@ -112,7 +112,7 @@ def scale(rig: Rig) -> Timings:
                 "idle_sandbox_percent_of_a_cpu": idle_s / _IDLE_WINDOW_S / len(vmms) * 100,
             }
             measured = _commands(sandbox, 6 * ROUNDS)
-        time.sleep(_IDLE_WINDOW_S)  # For the kernel to finish removing them.
+        time.sleep(_IDLE_WINDOW_S)  # Give the kernel time to finish removing the idle sandboxes.
         return Timings(measured, baseline + _commands(sandbox, 3 * ROUNDS), extra)
 
 
@@ -122,7 +122,8 @@ def run_code(rig: Rig) -> Timings:
     with _interpreter() as sandbox:
         inside = _inside(sandbox, _CELL, "root")
         for _ in range(ROUNDS):
-            # Stopped, so that taking in these cells' output does not slow the baseline.
+            # Stop the service, so that its reading of these cells' output does not slow the
+            # baseline.
             sandbox.commands.run(f"pkill -STOP -f '{_SERVICE}'", user="root")
             timings.baseline.extend(next(inside))
             sandbox.commands.run(f"pkill -CONT -f '{_SERVICE}'", user="root")
@@ -164,7 +165,7 @@ def _warm_times(call: Callable[[], object], rounds: int = 1) -> list[float]:
 
 
 def _inside(sandbox: Sandbox, functions: str, user: str) -> Iterator[list[float]]:
-    """Yield a round of the times that `once` takes in the guest. It runs only when asked."""
+    """Time `once` inside the guest, and yield each round's times. A round runs only on demand."""
     program = f"python3 -c {shlex.quote(functions + _A_ROUND_FOR_EACH_LINE)}"
     process = sandbox.commands.run(program, background=True, stdin=True, user=user, timeout=0)
     sandbox.commands.send_stdin(process.pid, "\n")
@@ -175,11 +176,11 @@ def _inside(sandbox: Sandbox, functions: str, user: str) -> Iterator[list[float]
             yield json.loads(printed)
             printed = ""
             sandbox.commands.send_stdin(process.pid, "\n")
-    process.wait()  # Raises, with the reason for its end.
+    process.wait()  # Raises an error that says why the program ended.
 
 
 def _vmm_pids(data_dir: Path) -> list[int]:
-    """Each is in a cgroup that has the name of its VM's directory."""
+    """Return the VMMs' pids. Each VMM is in a cgroup that is named after its VM's directory."""
     names, pids = {each.name for each in data_dir.glob("store/vms/*")}, []
     for path in Path("/proc").glob("[0-9]*/cgroup"):
         with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""What guests download from: one server, behind the gateway or on a guest's tap."""
+"""The server that guests download from in benchmarks, behind the gateway or on a guest's tap."""
 
 import contextlib
 import socket

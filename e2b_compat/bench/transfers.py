@@ -1,4 +1,4 @@
-"""Rows for bulk data, to and from a guest."""
+"""Benchmarks of bulk transfers to and from a guest."""
 
 import time
 
@@ -19,7 +19,7 @@ def upload(rig: Rig) -> Timings:
         with vm.connect(_PORT) as sock:
             sock.sendall(data)
             sock.shutdown(1)
-            sock.recv(1)  # It closes once all is written.
+            sock.recv(1)  # The guest closes once all is written.
 
     rig.serve(pool_size=0)
     timings, data = Timings([], []), BLOCK * MIB

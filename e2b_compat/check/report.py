@@ -1,4 +1,4 @@
-"""Runs scenarios into a report, and compares two."""
+"""Runs scenarios to make a report, and compares two reports."""
 
 import importlib.metadata
 import logging
@@ -21,7 +21,10 @@ class Report(msgspec.Struct):
 
 
 def check(only: list[str], *, as_json: bool) -> int:
-    """`only` holds names of scenarios, or of their groups."""
+    """Run the scenarios, print their results, and return 1 if any failed.
+
+    If `only` is not empty, it names the scenarios or groups to run.
+    """
     for variable in ("E2B_DOMAIN", "E2B_API_KEY"):
         if not os.environ.get(variable, "").strip():
             raise UsageError(
@@ -32,7 +35,7 @@ def check(only: list[str], *, as_json: bool) -> int:
     if unknown := set(only) - {*groups, *groups.values()}:
         raise UsageError(f"there is no scenario {min(unknown)!r}; there are {', '.join(groups)}")
     logging.disable(logging.ERROR)  # The SDK logs each request, and each expected failure.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that it cleans up.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up on SIGTERM, as on Ctrl-C.
     report = Report(os.environ["E2B_DOMAIN"], importlib.metadata.version("e2b"), {})
     for name, group in groups.items():
         if not only or name in only or group in only:
@@ -50,7 +53,7 @@ def check(only: list[str], *, as_json: bool) -> int:
 
 
 def compare(first: Path, second: Path, *, as_json: bool) -> int:
-    """Return 1 if they differ, as diff does."""
+    """Print the differences between two reports. Return 1 if there are any, as diff does."""
     a, b = _read(first), _read(second)
     names, rows = {**a.results, **b.results}, []
     for name in names:

@@ -31,7 +31,10 @@ class Result(msgspec.Struct, frozen=True):
 
 
 class Trial(contextlib.ExitStack):
-    """Removes all that is made through it. Sandboxes are `Any`, since SDKs differ in type."""
+    """One run of a scenario, which on exit removes all that was made through it.
+
+    Sandboxes are typed `Any`, since their types differ between SDK versions.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -65,7 +68,10 @@ def run(scenario: Scenario) -> Result:
 
 
 def sdk(path: str, *options: str, root: Any = e2b) -> Any:
-    """Return something of the SDK's by its dotted name, if it is there with these options."""
+    """Look up a dotted name in the SDK.
+
+    Raise Unsupported if the name is missing, or does not take all of `options` as parameters.
+    """
     try:
         found = functools.reduce(getattr, path.split("."), root)
     except AttributeError:

@@ -1,4 +1,4 @@
-"""The command line's way to the local server, for any team."""
+"""The command line's client of the local server, which can act for any team."""
 
 import argparse
 import json
@@ -25,7 +25,7 @@ class Operator:
         return [only] if only else names
 
     def listed(self, path: str, only: str | None) -> Iterator[dict[str, Any]]:
-        """Every page of every team's list, each item with its team."""
+        """Yield every item that `path` lists for each team, with the team's name added."""
         for team in self.teams(only):
             key, query = self.client.key_for(team), ""
             while True:
@@ -36,14 +36,15 @@ class Operator:
                 query = f"?nextToken={segment(token)}"
 
     def sandbox(self, sandbox_id: str) -> tuple[str, str, dict[str, Any]]:
-        """Return its path, a key that opens it, and its description."""
+        """Find a sandbox in any team. Return its API path, its team's key and its description."""
         path, problem = f"/sandboxes/{segment(sandbox_id)}", ""
         for team in self.teams():
             key = self.client.key_for(team)
             try:
                 return path, key, {"team": team, **self.client.get(path, key)}
             except UsageError as error:
-                problem = max(problem, str(error), key=len)  # Its own team is told if it was lost.
+                # Keep the longest error: only the sandbox's own team is told why it was lost.
+                problem = max(problem, str(error), key=len)
         raise UsageError(problem)
 
 

@@ -19,7 +19,10 @@ def add_command(
     settings: bool = False,
     json: bool = True,
 ) -> argparse.ArgumentParser:
-    """Without `settings`, it takes only the flags that find the server."""
+    """Add a subcommand that runs `action`.
+
+    Without `settings`, the only settings that it takes as flags are those that find the server.
+    """
     parser = commands.add_parser(name, help=text, description=text)
     parser.set_defaults(action=action)
     if json:

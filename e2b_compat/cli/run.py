@@ -65,7 +65,10 @@ def _as_invoking_user(environment: dict[str, str]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _server(settings: Settings) -> Iterator[ClientFile]:
-    """Yield the way to the data directory's server, which is started and stopped if need be."""
+    """Yield the client file of the data directory's server.
+
+    If no server is running, start one, and stop it on exit.
+    """
     server: subprocess.Popen[bytes] | None = None
     try:
         while not ((client := ClientFile.read(settings.data_path)) and client.server_answers()):
@@ -73,7 +76,8 @@ def _server(settings: Settings) -> Iterator[ClientFile]:
                 raise UsageError(
                     "no server is running; start one, or let this start it by using sudo"
                 )
-            if server and server.poll() == ALREADY_SERVING:  # That one is starting or stopping.
+            # Another server holds the data directory, and is starting or stopping.
+            if server and server.poll() == ALREADY_SERVING:
                 time.sleep(2)
                 server = None
             elif server and server.returncode is not None:

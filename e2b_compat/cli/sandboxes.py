@@ -55,7 +55,7 @@ def _list(settings: Settings, arguments: Namespace) -> None:
 
 def _inspect(settings: Settings, arguments: Namespace) -> None:
     description = Operator(settings).sandbox(arguments.sandbox_id)[2]
-    del description["envdAccessToken"]  # Output gets pasted.
+    del description["envdAccessToken"]  # People paste this output, so leave the token out.
     if arguments.json:
         print(json.dumps(description))
         return
@@ -70,7 +70,7 @@ def _inspect(settings: Settings, arguments: Namespace) -> None:
 def _kill(settings: Settings, arguments: Namespace) -> None:
     operator = Operator(settings)
     found = [operator.sandbox(each) for each in dict.fromkeys(arguments.sandbox_ids)]
-    for path, key, _ in found:  # None is killed if one id is wrong.
+    for path, key, _ in found:  # All are looked up first, so one wrong id kills none.
         operator.client.call("DELETE", path, key)
     show(arguments, [{"killed": description["sandboxID"]} for _, _, description in found])
 

@@ -19,14 +19,17 @@ _END_OF_INPUT = b"\x04"
 
 
 def open_shell(settings: Settings, key: str, sandbox_id: str, user: str | None) -> int:
-    """Return the shell's status. Like any connect, it resumes a paused sandbox."""
+    """Run a shell in a sandbox, and return its exit status.
+
+    Like any connect, this resumes a paused sandbox.
+    """
     logging.disable(logging.ERROR)
     e2b_compat.configure(settings.data_path)
     try:
         return _attach(Sandbox.connect(sandbox_id, api_key=key), user)
     except CommandExitException as error:
         return int(error.exit_code)
-    except Exception as error:  # The SDK's have no common base.
+    except Exception as error:  # The SDK's exceptions have no common base.
         raise UsageError(str(error)) from None
 
 

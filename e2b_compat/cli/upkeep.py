@@ -9,7 +9,7 @@ from e2b_compat.cli.parsing import Commands, add_command, add_group
 from e2b_compat.settings import Settings
 from e2b_compat.tables import print_table
 
-# Kept under other names, since `max_sandboxes` is also a setting of the server.
+# These are parsed into `team_*` names, since `max_sandboxes` is also a setting of the server.
 _LIMITS = {"max_sandboxes": "running at once", "max_disk_mib": "of saved state and written files"}
 
 

@@ -109,9 +109,10 @@ class StartBuild(msgspec.Struct, rename="camel"):
 
 
 def _with_arguments(image: str, steps: list[plans.Step]) -> tuple[str, list[plans.Step]]:
-    """Expand FROM. Clients send each ARG as an ENV, so a name's first value is its global one.
+    """Expand the ARGs in the FROM image's name, and return the name and the adjusted steps.
 
-    A later `ARG NAME`, which brings that value into the build, arrives as an empty one.
+    Clients send each ARG as an ENV, so a name's first value is its global one. A later `ARG NAME`,
+    which brings that value into the build, arrives as an ENV with an empty value, and is dropped.
     """
     wanted = set(re.findall(r"\$\{?(\w+)", image))
     if not wanted:
@@ -125,7 +126,8 @@ def _with_arguments(image: str, steps: list[plans.Step]) -> tuple[str, list[plan
                 for name, value in step.action.pairs
                 if value or not (name in wanted and name in arguments)
             ]
-            with contextlib.suppress(InvalidRequest):  # It is the step that then fails.
+            # The step itself reports this error when it runs.
+            with contextlib.suppress(InvalidRequest):
                 arguments |= {name: expand(value) for name, value in pairs if name not in arguments}
             step = step._replace(action=plans.SetVariables(pairs))
         kept.append(step)

@@ -33,7 +33,7 @@ class NewSandbox(msgspec.Struct, rename="camel"):
     auto_pause_memory: bool | None = None
     auto_resume: AutoResume | None = None
     paused_retention_seconds: Retention | None = None
-    secure: bool | None = None  # Every sandbox gets a token.
+    secure: bool | None = None  # Ignored, since every sandbox gets a token.
     allow_internet_access: bool | None = field(name="allow_internet_access", default=None)
     network: Network | None = None
     metadata: dict[str, str] | None = None

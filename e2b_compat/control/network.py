@@ -1,4 +1,4 @@
-"""The `network` options, to the engine's terms and back."""
+"""Converts the API's `network` options to the engine's types, and back."""
 
 import re
 from typing import Annotated, Any
@@ -24,7 +24,7 @@ _HANDLE = re.compile(r"((?:v2\.)?[A-Za-z0-9_-]{1,128})\}(.*)", re.DOTALL)
 _Ports = Annotated[list[Annotated[int, Meta(ge=1, le=65535)]], Meta(max_length=128)]
 
 
-# Ignoring a field in any of these could open the network.
+# These structs reject unknown fields, since ignoring one could open the network.
 class Transform(msgspec.Struct, forbid_unknown_fields=True):
     headers: dict[str, Annotated[str, Meta(max_length=2048)]] | None = None
 
@@ -115,7 +115,7 @@ def render(injection: Injection) -> str:
 
 
 def network_view(options: Options, uninspected: list[str]) -> dict[str, object]:
-    """Empty if nothing was set."""
+    """Return a sandbox's network options as the API shows them, or {} if none was set."""
     ingress, egress = options.ingress, options.egress
     rules = {
         host: [

@@ -1,4 +1,7 @@
-"""Pages of a list. The cursor is the last item's place in the order, so deletions shift nothing."""
+"""Splits a list into pages.
+
+The cursor is the last item's sort key, so deleting items does not shift later pages.
+"""
 
 import base64
 import heapq

@@ -21,7 +21,7 @@ _TYPES = mimetypes.MimeTypes().types_map[True]
 
 
 class Span(NamedTuple):
-    """A negative start counts from the end."""
+    """A requested range of bytes. A negative start counts from the end."""
 
     start: int = 0
     length: int | None = None
@@ -32,7 +32,7 @@ class Span(NamedTuple):
 
 
 def parse_range(header: str) -> Span | None:
-    """Anything but one valid range is ignored, as HTTP allows."""
+    """Parse a Range header. Anything but one valid range is ignored, as HTTP allows."""
     match = _RANGE.fullmatch(header)
     if not match:
         return None

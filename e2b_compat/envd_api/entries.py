@@ -43,7 +43,7 @@ def metadata(entry: wire.Entry) -> dict[str, str]:
 
 
 def _permissions(mode: int) -> str:
-    """In the format of Go's `FileMode`."""
+    """Format `mode` as Go's `FileMode` does."""
     letters = _TYPE_LETTERS.get(stat.S_IFMT(mode), "")
     letters += "".join(letter for flag, letter in _FLAG_LETTERS.items() if mode & flag)
     return (letters or "-") + stat.filemode(mode & 0o777)[1:]

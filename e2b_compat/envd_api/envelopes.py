@@ -31,7 +31,10 @@ class EnvelopeReader:
 
     @property
     def awaited(self) -> int | None:
-        """The length of a message that has begun: 0 until its header is whole."""
+        """The length of the message that is arriving.
+
+        It is 0 until the header is whole, and None if no message has begun.
+        """
         if len(self._buffer) < _HEADER.size:
             return 0 if self._buffer else None
         return envelope_length(self._buffer) - _HEADER.size
@@ -52,7 +55,8 @@ class EnvelopeReader:
             end = _HEADER.size + length
             if len(self._buffer) < end:
                 return
-            yield self._pop(end)  # With no name, so that only the caller keeps it.
+            # Not stored in a variable, so that only the caller holds the message.
+            yield self._pop(end)
 
     def finish(self) -> None:
         if self._buffer:

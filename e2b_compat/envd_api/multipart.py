@@ -1,4 +1,4 @@
-"""The files of a multipart body, one after another, without holding any in memory."""
+"""Reads the files of a multipart body one after another, without holding any in memory."""
 
 import asyncio
 import collections
@@ -38,7 +38,7 @@ def parse_disposition(head: bytes) -> Part:
 
 
 class MultipartReader:
-    """Call `next_part`, read its `content` or not, and repeat."""
+    """Streams a multipart body. Call `next_part`, read or skip its `content`, and repeat."""
 
     def __init__(self, content_type: str, body: AsyncIterator[bytes]) -> None:
         self._body, self._unfed = body, b""

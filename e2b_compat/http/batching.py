@@ -8,7 +8,7 @@ _MAX_HELD_BYTES = 16 * 1024
 
 
 class BatchedWrites:
-    """Stands in for a transport. Nothing is held past the event loop's current turn."""
+    """Wraps a transport to join small writes. Nothing is held past the event loop's turn."""
 
     def __init__(self, transport: asyncio.WriteTransport) -> None:
         self._transport, self._held = transport, b""
@@ -18,7 +18,7 @@ class BatchedWrites:
         if len(self._held) + len(data) > _MAX_HELD_BYTES:
             self.flush()
             self._transport.write(data)
-            buffers.note("sent", 3 * len(data))  # It is copied on its way through TLS.
+            buffers.note("sent", 3 * len(data))  # The data is copied on its way through TLS.
         elif data:
             if not self._held:
                 asyncio.get_running_loop().call_soon(self.flush)

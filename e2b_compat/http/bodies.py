@@ -25,5 +25,5 @@ async def begin(send: Send, status: int, headers: Iterable[tuple[bytes, bytes]])
 
 
 async def write(send: Send, data: bytes, *, last: bool = False) -> None:
-    """Waits while the client is not reading."""
+    """Send part of a response's body. This waits while the client is not reading."""
     await send({"type": "http.response.body", "body": data, "more_body": not last})

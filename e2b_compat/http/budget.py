@@ -1,18 +1,25 @@
-"""Room for the large messages that must be held whole. A request waits for it before it reads."""
+"""Limits the memory of large messages that must be held whole.
+
+A request waits for room before it reads such a message.
+"""
 
 import asyncio
 import collections
 
 from e2b_compat.http.errors import ApiError
 
-SMALL_BYTES = 64 * 1024  # Such a message never waits, and counts with its connection's buffers.
+# A message up to this size never waits, and counts with its connection's buffers.
+SMALL_BYTES = 64 * 1024
 WAIT_S = 60
 MAX_WAITING = 128
 _ASSURED_BYTES = 2 * 1024 * 1024  # What each holder still gets when others have taken the rest.
 
 
 class Budget:
-    """A message takes all its room at once, so two can never wait for each other's."""
+    """Grants room for messages, within a limit for each holder and a limit for all together.
+
+    A message takes all its room at once, so two messages can never wait for each other's.
+    """
 
     def __init__(self, each: int, in_all: int) -> None:
         self._each, self._in_all = each, in_all
@@ -56,7 +63,10 @@ class Budget:
 
 
 class Claim:
-    """The room of one request, for one message at a time. Handlers find it in `scope["claim"]`."""
+    """The room that one request holds, for one message at a time.
+
+    Handlers find it in `scope["claim"]`.
+    """
 
     def __init__(self, budget: Budget, holder: str) -> None:
         self._budget, self.holder, self.size = budget, holder, 0

@@ -22,9 +22,11 @@ _T = TypeVar("_T")
 async def read_body(
     request: Request, limit: int, length_of: Callable[[bytearray], int] | None = None
 ) -> bytes:
-    """A large body keeps its room in the request's claim, for the sake of its decoded copy.
+    """Read a whole body of up to `limit` bytes.
 
-    A chunked one needs room for `limit`, unless `length_of` can tell its length from its start.
+    A large body keeps its room in the request's claim afterwards, to cover its decoded copy. A
+    chunked body needs room for `limit`, unless `length_of` can tell its length from its first
+    bytes.
     """
     chunked = "transfer-encoding" in request.headers
     most = limit if chunked else int(request.headers.get("content-length", 0))
@@ -102,7 +104,7 @@ def int_parameter(
 
 
 def choice_parameter(request: Request, name: str, *choices: str) -> str:
-    """The first choice is the default."""
+    """Return a query parameter that must be one of `choices`. The first is the default."""
     text = request.query_params.get(name, choices[0])
     if text not in choices:
         raise ApiError(400, f"{name} must be one of: {', '.join(choices)}")
@@ -110,11 +112,11 @@ def choice_parameter(request: Request, name: str, *choices: str) -> str:
 
 
 def levels_parameter(request: Request) -> tuple[str, ...]:
-    """The levels of a log from the one that is asked for upwards."""
+    """Return the log level that the request asks for, and all higher levels."""
     levels = ("debug", "info", "warn", "error")
     return levels[levels.index(choice_parameter(request, "level", *levels)) :]
 
 
 def list_parameter(request: Request, name: str) -> set[str]:
-    """Clients repeat the parameter, or join its values with commas."""
+    """Return a query parameter's values, which clients may repeat or join with commas."""
     return set(filter(None, ",".join(request.query_params.getlist(name)).split(",")))

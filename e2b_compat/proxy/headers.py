@@ -43,5 +43,5 @@ def for_guest(
         headers.append((b"transfer-encoding", b"chunked"))
     if wants_websocket(request):
         headers += [(b"connection", b"Upgrade"), (b"upgrade", b"websocket")]
-    # As E2B's proxy spells them; some servers care.
+    # Capitalize the names as E2B's proxy does, since some servers care.
     return [(name.title(), value) for name, value in headers]

@@ -1,4 +1,4 @@
-"""An upgraded connection. Its bytes pass unparsed, so no message is ever held whole."""
+"""Relays an upgraded connection. Its bytes pass unparsed, so no message is ever held whole."""
 
 import asyncio
 import contextlib

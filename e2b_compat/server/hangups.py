@@ -1,4 +1,4 @@
-"""SIGHUP, which asks for a reload, and is also how a process hears that its terminal has closed."""
+"""Handles SIGHUP, which either asks for a reload or means that the terminal has closed."""
 
 import functools
 import os
@@ -19,10 +19,14 @@ class Hangups:
         self._leaders = set() if under_nohup else _session_leaders()
         self._listener: Callable[[], object] | None = None
         self._missed = False
-        signal.signal(signal.SIGHUP, self._receive)  # Children would inherit SIG_IGN.
+        # Handle it even under nohup, or children would inherit SIG_IGN.
+        signal.signal(signal.SIGHUP, self._receive)
 
     def tell(self, listener: Callable[[], object] | None) -> None:
-        """`listener` runs in the signal handler, and at once if a signal came before it."""
+        """Set the function that the signal handler calls on SIGHUP.
+
+        If a signal came while there was no listener, `listener` is called at once.
+        """
         self._listener = listener
         if listener and self._missed:
             self._missed = False
@@ -44,7 +48,7 @@ class Hangups:
 
 @functools.cache
 def catch() -> Hangups:
-    """From the first call on, SIGHUP no longer kills this process."""
+    """Install the SIGHUP handler once, so that the signal no longer kills this process."""
     return Hangups()
 
 
@@ -56,7 +60,10 @@ class _Status(NamedTuple):
 
 
 def _session_leaders() -> set[int]:
-    """Those of our terminal and of the ones around it: sudo adds one, which outlives the user's."""
+    """Return the session leaders of our terminal, and of the terminals that enclose it.
+
+    sudo adds a terminal of its own, which outlives the user's.
+    """
     leaders, status = set(), _status(os.getpid())
     while status.terminal:
         leaders.add(status.session)

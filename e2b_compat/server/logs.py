@@ -1,4 +1,4 @@
-"""The server's log: lines for people, or one JSON object on each."""
+"""Formats the server's log as text for people, or as one JSON object per line."""
 
 import json
 import logging

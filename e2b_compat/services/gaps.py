@@ -1,4 +1,4 @@
-"""Counts what clients ask for and this server lacks: the list of a migration's open points."""
+"""Counts what clients ask for and this server lacks, to show what a migration has yet to solve."""
 
 import collections
 import logging
@@ -30,7 +30,7 @@ class Gaps:
 
 
 def _client(headers: Mapping[str, str]) -> str:
-    """Old SDKs say who they are only in headers of their own."""
+    """Return the client's name and version. Old SDKs give them only in headers of their own."""
     agent = headers.get("user-agent", "unknown")
     if "package_version" in headers and "e2b" not in agent:
         return f"e2b-{headers.get('lang', 'unknown')}-sdk/{headers['package_version']}"

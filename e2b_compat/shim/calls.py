@@ -13,7 +13,10 @@ if TYPE_CHECKING:
 
 
 class EgressDecision(msgspec.Struct, frozen=True):
-    """`kind` is `dns`, `connection`, `request`, or `dropped` for a count of unrecorded ones."""
+    """One entry of a sandbox's egress log.
+
+    `kind` is `dns`, `connection` or `request`, or `dropped` for a count of unrecorded decisions.
+    """
 
     timestamp: datetime.datetime
     kind: str
@@ -26,7 +29,7 @@ class EgressDecision(msgspec.Struct, frozen=True):
 
 
 def rollback(sandbox: "Sandbox", snapshot: "SnapshotInfo | str") -> None:
-    """Put `sandbox` back as one of its snapshots has it, keeping its id, tokens and deadline."""
+    """Restore `sandbox` to one of its snapshots, keeping its id, tokens and deadline."""
     _call(sandbox, "POST", "rollback", _naming(snapshot))
 
 

@@ -11,7 +11,7 @@ from e2b_compat.settings import UsageError, load_settings
 def configure(data_dir: str | os.PathLike[str] | None = None) -> dict[str, str]:
     """Set the variables that `e2b-compat env` prints, and return them.
 
-    Call it before the SDK's first request, since the SDK reads whom it trusts only once. Without
+    Call this before the SDK's first request, since the SDK reads its trusted CAs only once. Without
     `data_dir`, the server is found as the command line would find it.
     """
     data_path = load_settings({"data_dir": data_dir and os.fspath(data_dir)}).data_path
@@ -27,12 +27,15 @@ def configure(data_dir: str | os.PathLike[str] | None = None) -> dict[str, str]:
 
 
 def load_ipython_extension(_shell: object) -> None:
-    """`%load_ext e2b_compat`."""
+    """Run `configure` when a notebook says `%load_ext e2b_compat`."""
     print(f"E2B calls now go to {configure()['E2B_DOMAIN']}")
 
 
 def _make_resolvable(domain: str, address: str) -> None:
-    """Only the newest SDKs resolve *.localhost themselves, and not every system does."""
+    """Resolve names under a .localhost `domain` to `address`, if the system cannot.
+
+    Only the newest SDKs resolve *.localhost themselves.
+    """
     system = socket.getaddrinfo
 
     def getaddrinfo(host: Any, *arguments: Any, **options: Any) -> Any:

@@ -1,4 +1,7 @@
-"""`pytest --e2b-compat`, or `e2b_compat = true` in pytest's settings."""
+"""A pytest plugin that sends E2B calls to the server on this machine.
+
+Turn it on with `pytest --e2b-compat`, or with `e2b_compat = true` in pytest's settings.
+"""
 
 import pytest
 

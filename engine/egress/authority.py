@@ -1,6 +1,6 @@
 """The CA that guests trust for intercepted connections. Nothing else should trust it.
 
-A guest keeps the one that its template had, through any pause or snapshot, so every CA is kept.
+A guest keeps trusting its template's CA through any pause or snapshot, so no old CA is deleted.
 """
 
 import secrets
@@ -27,5 +27,8 @@ class Authorities:
         self._pems = {path.stem: path.read_bytes() for path in directory.glob("*.pem")}
 
     def pem(self, name: str) -> bytes:
-        """Its certificate and key. If it was deleted, the guest will reject the current one's."""
+        """Return the named CA's certificate and key.
+
+        If that CA was deleted, return the current one, whose certificates the guest will reject.
+        """
         return self._pems.get(name) or self._pems[self.current]

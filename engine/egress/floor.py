@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from ipaddress import IPv4Address, IPv4Network
 
-# Guests have no IPv6, and the gateway dials none, so no form of it can smuggle these in.
+# IPv4 only: guests have no IPv6 and the gateway dials none, so no IPv6 form can reach these.
 RESERVED = (
     "0.0.0.0/8",
     "10.0.0.0/8",
@@ -44,7 +44,7 @@ reserved = Networks(RESERVED)
 
 
 def parse_exception(text: str) -> tuple[str, int | None]:
-    """Read `ADDRESS[/BITS][:PORT]`, or raise ValueError."""
+    """Parse `ADDRESS[/BITS][:PORT]` into a network and a port, or raise ValueError."""
     network, colon, port = text.partition(":")
     if colon and not (port.isascii() and port.isdigit() and 0 < int(port) < 65536):
         raise ValueError(f"{text!r} is not an IPv4 network with an optional port")
@@ -59,7 +59,7 @@ class Floor:
         self._exceptions = [(Networks([network]), port) for network, port in exceptions]
 
     def blocks(self, address: str, port: int | None) -> bool:
-        """Without a port, say whether every port is blocked."""
+        """Return whether `address` is blocked on `port`, or on every port if `port` is None."""
         return self._blocked.match(address) is not None and not any(
             networks.match(address) and (port is None or allowed in (None, port))
             for networks, allowed in self._exceptions

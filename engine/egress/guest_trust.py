@@ -17,8 +17,8 @@ VARIABLES = {
     ),
     **dict.fromkeys(("NODE_EXTRA_CA_CERTS", "DENO_CERT"), _CERTIFICATE),
 }
-# Run as root, once `files` are in place. It does what update-ca-certificates would, in a fraction
-# of the time. Java's store is made from /etc/ssl/certs when Java is installed.
+# This script runs as root, once `files` are in place. It does what update-ca-certificates would, in
+# a fraction of the time. Java's store is made from /etc/ssl/certs when Java is installed.
 INSTALL = f"""
 set -e
 PATH=$PATH:/.runtime/bin

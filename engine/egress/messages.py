@@ -12,7 +12,7 @@ _T = TypeVar("_T")
 
 
 class Site(msgspec.Struct, frozen=True, tag=True):
-    """The host's and the operator's part of every decision."""
+    """The host's and the operator's settings, which apply to every sandbox."""
 
     resolvers: list[str] = []
     blocked: list[str] = []
@@ -33,7 +33,7 @@ class Plan(msgspec.Struct, frozen=True):
 
 
 class Attach(msgspec.Struct, tag=True):
-    """Its TCP and UDP sockets are waiting on the descriptor channel."""
+    """Adds a sandbox, whose TCP and UDP sockets are waiting on the descriptor channel."""
 
     key: str
     plan: Plan
@@ -49,7 +49,7 @@ class Detach(msgspec.Struct, tag=True):
 
 
 class Applied(msgspec.Struct, tag=True):
-    """Answers each of the above, in order, once it is in force."""
+    """The gateway's answer to each command, sent in order once the command has taken effect."""
 
 
 class Decision(msgspec.Struct, frozen=True):
@@ -81,7 +81,7 @@ def encode(message: Command | Applied | Audit) -> bytes:
 async def receive(
     reader: asyncio.StreamReader, decoder: msgspec.msgpack.Decoder[_T], limit: int = _MAX_BYTES
 ) -> _T:
-    """Raises EOFError when the other side has gone, or has stopped making sense."""
+    """Read one message. Raise EOFError if the peer has gone, or has sent an invalid message."""
     try:
         length = int.from_bytes(await reader.readexactly(4))
         if length > limit:

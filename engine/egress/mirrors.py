@@ -1,4 +1,4 @@
-"""Package mirrors: names that may resolve to private addresses. Everything here blocks."""
+"""Package mirrors: names that may resolve to private addresses. All calls here block."""
 
 import contextlib
 import logging
@@ -20,7 +20,10 @@ _log = logging.getLogger(__name__)
 
 
 def load_mirrors(path: Path) -> list[str]:
-    """Read the operator's list, which the first start seeds."""
+    """Read the operator's list of mirrors.
+
+    If the file is missing, first write one that lists the host's private package mirrors.
+    """
     if not path.exists():
         seeds = [
             name for name in sorted(package_hosts()) if any(map(_is_private, resolve_on_host(name)))
@@ -44,7 +47,7 @@ def load_mirrors(path: Path) -> list[str]:
 
 
 def package_hosts() -> set[str]:
-    """The hosts that this machine's pip, apt and npm use, and none of their credentials."""
+    """Return the host names that this machine's pip, apt and npm use, without credentials."""
     hosts = set()
     for url in package_tools.repository_urls():
         with contextlib.suppress(ValueError):

@@ -1,4 +1,4 @@
-"""The one form of a host name that is matched, resolved, presented and logged."""
+"""The canonical form of host names, in which they are matched, resolved, presented and logged."""
 
 import re
 from collections.abc import Container
@@ -9,7 +9,10 @@ _MAX_LENGTH = 253
 
 
 def canonical(text: str) -> str | None:
-    """Return None for what is not a plain DNS name, or could be read as an address."""
+    """Return `text` in lower case, without a final dot.
+
+    Return None if it is not a plain DNS name, or could be read as an address.
+    """
     if not text.isascii() or len(text) > _MAX_LENGTH + 1:
         return None
     name = text.lower().removesuffix(".")
@@ -18,13 +21,16 @@ def canonical(text: str) -> str | None:
 
 
 def canonical_pattern(text: str) -> str | None:
-    """A name, or `*.` and a name."""
+    """Like `canonical`, but also accept a name with `*.` in front."""
     name = canonical(text.removeprefix("*."))
     return f"*.{name}" if name and text.startswith("*.") else name
 
 
 def best_match(name: str, patterns: Container[str]) -> str | None:
-    """The name itself, else the longest wildcard above it. `*.a.test` does not cover `a.test`."""
+    """Return the pattern that equals `name`, or else the longest wildcard that covers it.
+
+    `*.a.test` does not cover `a.test`.
+    """
     labels = name.split(".")
     wildcards = (".".join(["*", *labels[depth:]]) for depth in range(1, len(labels)))
     return next((pattern for pattern in (name, *wildcards) if pattern in patterns), None)

@@ -14,7 +14,10 @@ _log = logging.getLogger(__name__)
 
 
 class OutputFilter:
-    """Holds the gateway's uid to the floor, in case its own checks fail. Everything here blocks."""
+    """Blocks the gateway's uid from forbidden addresses, in case the gateway's own checks fail.
+
+    All calls here block.
+    """
 
     def __init__(self, name: str, uid: int) -> None:
         self._table, self._uid = f"inet {name}", uid

@@ -1,7 +1,8 @@
 """Decides what a sandbox may reach, with no I/O.
 
-DNS confers nothing: a connection is judged by the name that it presents, which the gateway resolves
-for itself, or else by its address. There is no table of learned addresses to forge or to go stale.
+A guest's DNS lookups grant it nothing. A connection is judged by the name that it presents, which
+the gateway resolves for itself, or else by its address. So there is no table of learned addresses
+that could be forged or go stale.
 """
 
 import enum
@@ -25,7 +26,10 @@ class Mode(enum.StrEnum):
 
 
 class Verdict(NamedTuple):
-    """With `resolve`, the guest's address is ignored and the name's own are dialled."""
+    """How to carry a connection, and why.
+
+    With `resolve`, the gateway ignores the address that the guest dialled, and resolves the name.
+    """
 
     mode: Mode
     reason: str
@@ -56,7 +60,8 @@ class Policy:
             return Verdict(Mode.INTERCEPT if watched else Mode.SPLICE, "allowed_name", "*", True)
         verdict = self._by_address(address, port, mirror=name in self.site.mirrors)
         if watched and verdict.mode is not Mode.DENY:
-            # A lookup would carry an ungranted name out. TLS still proves who is at the address.
+            # Looking up a name that is not allowed would leak it. Without a lookup, TLS still
+            # proves who is at the address.
             resolve = not self.restricted or name in self.site.mirrors
             return verdict._replace(mode=Mode.INTERCEPT, resolve=resolve)
         return verdict
@@ -66,7 +71,8 @@ class Policy:
         mirror = address in self.site.mirrors.get(name, ())
         if self.grant(name) and (mirror or not self.floor.blocks(address, port)):
             return Verdict(Mode.SPLICE, "allowed_name")
-        return self._by_address(address, port, mirror=mirror)  # A rule or a mirror is no grant.
+        # Having a rule or being a mirror does not by itself allow a name.
+        return self._by_address(address, port, mirror=mirror)
 
     def name_matters(self, address: str, port: int) -> bool:
         """Whether to wait for the client's first bytes before dialling."""
@@ -92,7 +98,10 @@ class Policy:
         )
 
     def open_resolvers(self, asked: str) -> list[str] | None:
-        """Where to look up any name for a query sent to `asked`; None if only granted names are."""
+        """Return the resolvers that may look up any name for a query sent to `asked`.
+
+        Return None if only the names on the allow list may be looked up.
+        """
         if not self.restricted:
             return self.resolvers
         if self._allowed.match(asked) and not self.floor.blocks(asked, 53):

@@ -1,4 +1,4 @@
-"""Reads what the gateway needs to know about the host. Everything here blocks."""
+"""Reads what the gateway needs to know about the host. All calls here block."""
 
 import contextlib
 import ipaddress
@@ -23,7 +23,7 @@ def survey(config: EgressConfig, mirrors: dict[str, list[str]]) -> Site:
 
 
 def resolve_on_host(name: str) -> list[str]:
-    """As the host's own programs would, /etc/hosts included."""
+    """Resolve `name` to IPv4 addresses as the host's own programs would, /etc/hosts included."""
     try:
         found = socket.getaddrinfo(name, None, socket.AF_INET, socket.SOCK_STREAM)
     except OSError:

@@ -55,7 +55,7 @@ def _is_network(entry: str) -> bool:
         network = ipaddress.ip_network(entry, strict=False)
     except ValueError:
         return False
-    # Each has one accepted spelling, so that nobody mistakes a block for "everything".
+    # Accept only one spelling of "everything", so that nobody mistakes another block for it.
     if (
         network.network_address.is_unspecified
         and entry != EVERYTHING

@@ -15,7 +15,7 @@ _OUTPUT_FRAME_BYTES = 65 * 1024  # Larger messages are lists, which grow as they
 
 
 class Channel:
-    """`explain` turns a broken connection into the reason for it."""
+    """Sends and receives frames. `explain` returns the error to raise if the connection breaks."""
 
     def __init__(
         self,
@@ -67,7 +67,7 @@ class Channel:
             raise self._explain() from error
 
     async def _take_turns(self) -> None:
-        # Buffered frames never suspend, so a flood of small ones would keep the loop to itself.
+        # Reading a buffered frame never yields, so a flood of small ones would starve other tasks.
         self._frames += 1
         if self._frames % _FRAMES_PER_TURN == 0:
             await asyncio.sleep(0)

@@ -1,4 +1,4 @@
-"""What is done to a guest after it starts and before it is saved."""
+"""The calls made to a guest just after it starts, and just before it is saved."""
 
 import asyncio
 import os
@@ -35,7 +35,8 @@ async def introduce(guest: Guest, identity: wire.Identity, timeout_s: float) -> 
     async with within(timeout_s):
         while True:
             try:
-                await guest.preconnect()  # First, so that the time does not age meanwhile.
+                # Connect first, so that the time is fresh when it is sent.
+                await guest.preconnect()
                 sent = time.monotonic()
                 await guest.call(wire.Init(identity, time.time_ns(), os.urandom(64)), wire.Greeting)
                 break
@@ -52,7 +53,7 @@ async def set_clock(guest: Guest) -> None:
 
 
 async def flush(guest: Guest) -> bool:
-    """Give the guest a bounded chance to write out its files, and say whether it did."""
+    """Ask the guest to write out its files within a time limit, and return whether it did."""
     try:
         await guest.call(wire.Hello(), wire.Greeting, _HELLO_TIMEOUT_S)
         await guest.call(wire.Sync(), wire.Done, _SYNC_TIMEOUT_S)

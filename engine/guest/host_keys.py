@@ -1,4 +1,4 @@
-"""The key by which a guest's sshd is known. Made on the host, where it takes no time."""
+"""Makes a guest's SSH host key. That is done on the host, where it is fast."""
 
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -7,7 +7,7 @@ from envd import wire
 
 
 def from_seed(seed: bytes) -> wire.HostKey:
-    """`seed` has 32 bytes."""
+    """Derive an Ed25519 key from a 32-byte seed."""
     key = Ed25519PrivateKey.from_private_bytes(seed)
     private = key.private_bytes(
         serialization.Encoding.PEM,

@@ -13,13 +13,13 @@ from envd import wire
 Level = Literal["debug", "info", "warn", "error"]
 SCRIPT_TIMEOUT_S = 3600
 MAX_LINE_BYTES = 4096
-_GRACE_S = 30  # For envd to report a timeout, which it keeps itself.
+_GRACE_S = 30  # envd enforces the timeout itself, and gets this long to report it.
 _TAIL_LINES = 20
 _MAX_QUOTED_CHARS = 2000
 
 
 class Transcript:
-    """Takes what scripts print, and keeps the end of it."""
+    """Receives the output of scripts, and keeps its last lines."""
 
     def __init__(self) -> None:
         self.tail: collections.deque[bytes] = collections.deque(maxlen=_TAIL_LINES)
@@ -61,7 +61,7 @@ async def run(
     variables: Mapping[str, str] | None = None,
     timeout_s: float | None = SCRIPT_TIMEOUT_S,
 ) -> str | None:
-    """Run it in a login shell. Return how it failed, if it did."""
+    """Run `script` in a login shell. Return a description of its failure, or None on success."""
     command = wire.Command("/bin/bash", ["-l", "-c", script], dict(variables or {}), workdir)
     start = wire.Start(command, user, timeout_ms=int(timeout_s * 1000) if timeout_s else None)
     streams = collections.defaultdict[str, Lines](lambda: Lines(transcript))

@@ -14,7 +14,7 @@ BOOT_TIMEOUT_S = 180
 _RETRY_S = 1
 _AWAIT_BOOT = "[ ! -d /run/systemd/system ] || systemctl is-system-running --wait > /dev/null || :"
 _DEFAULT_READY = "sleep 20"
-# The usual checks for a port and a process, in an image that lacks their programs.
+# Stand-ins for `ss` and `pgrep`, which the usual ready commands need and an image may lack.
 _STAND_INS = """
 type ss &> /dev/null || ss() { /.runtime/bin/netstat -tuln | /.runtime/bin/grep -F -- "${*: -1} "; }
 type pgrep &> /dev/null || pgrep() { /.runtime/bin/grep -sl -- "${*: -1}" /proc/[0-9]*/comm | /.runtime/bin/grep .; }
@@ -22,13 +22,13 @@ type pgrep &> /dev/null || pgrep() { /.runtime/bin/grep -sl -- "${*: -1}" /proc/
 
 
 async def await_boot(guest: Guest, transcript: Transcript, limit_s: float = BOOT_TIMEOUT_S) -> None:
-    """Give systemd, if the disk has it, this long to start the units that are enabled."""
+    """Wait up to `limit_s` for systemd, if the disk has it, to start the enabled units."""
     if failure := await scripts.run(guest, _AWAIT_BOOT, transcript, workdir="/", timeout_s=limit_s):
         transcript.say(f"Going on before systemd has started every unit: {failure}", "warn")
 
 
 async def start(guest: Guest, environment: Environment, transcript: Transcript) -> None:
-    """Return once they are ready."""
+    """Run the template's start commands, and return once its services are ready."""
     if environment.start:
         await scripts.run_own(guest, environment.start)
     if environment.launch:

@@ -27,7 +27,10 @@ class Architecture:
 
     @property
     def kvm_machine(self) -> str:
-        """KVM offers only the host's own kind of GIC, and Firecracker takes version 2 as well."""
+        """The QEMU machine to use with KVM, which accepts any version of the GIC.
+
+        KVM offers only the host's own version, and Firecracker works with version 2 as well as 3.
+        """
         return self.qemu_machine.replace("gic-version=3", "gic-version=max")
 
     @property

@@ -33,7 +33,7 @@ def find_mounts() -> dict[str, Path]:
 
 
 def _hierarchies() -> list[tuple[Path, str, str]]:
-    """Each one's mount, kind and options."""
+    """Return the mount point, filesystem type and options of each cgroup hierarchy."""
     mounts = (line.split() for line in Path("/proc/self/mounts").read_text().splitlines())
     return [
         (Path(mount), kind, options)
@@ -44,9 +44,10 @@ def _hierarchies() -> list[tuple[Path, str, str]]:
 
 @functools.cache
 def _other_entrances() -> list[str]:
-    """The roots of the hierarchies that we do not use, where this process is below them.
+    """Return the files that move a process to the root of each hierarchy that we do not use.
 
-    systemd and container runtimes find what to kill through such a one.
+    Only hierarchies in which this process is below the root are listed. systemd and container
+    runtimes use those to find the processes to kill along with the server.
     """
     used = {path.stat().st_dev for path in find_mounts().values()}
     return [
@@ -105,7 +106,7 @@ class Cgroup:
             self._set("memory.limit_in_bytes", memory_mib * 2**20)
 
     def set_yielding(self, yielding: bool) -> None:
-        """Whether it gets a twentieth of its siblings' share of a busy CPU."""
+        """Cut the group's share of a busy CPU to a twentieth of the usual, or restore it."""
         name, usual = ("cpu.weight", 100) if self._unified else ("cpu.shares", 1024)
         self._set(name, usual // 20 if yielding else usual)
 
@@ -114,16 +115,17 @@ class Cgroup:
             write_setting(f"{path}/cgroup.procs", pid)
 
     def entrances(self) -> list[str]:
-        """The files that a process with one thread writes 0 to, to join and to leave all others.
+        """Return the files through which a process joins this group and leaves all others.
 
-        Moving a whole process waits out an RCU grace period, tens of milliseconds. On v1, a thread
-        that moves itself does not.
+        The process must have one thread, and writes 0 to each file. Moving a whole process waits
+        out an RCU grace period, tens of milliseconds. On v1, a thread that moves itself does not
+        wait.
         """
         name = "cgroup.procs" if self._unified else "tasks"
         return [*(f"{path}/{name}" for path in self._directories), *_other_entrances()]
 
     def pids(self) -> set[int]:
-        """Its processes. On Linux 6.1 it also holds a kernel thread of KVM's, which is left out."""
+        """Return the group's pids, without the kernel thread that KVM adds to it on Linux 6.1."""
         found: set[int] = set()
         for path in self._directories:
             with contextlib.suppress(FileNotFoundError):
@@ -131,7 +133,10 @@ class Cgroup:
         return {pid for pid in found if not _is_kernel_thread(pid)}
 
     def open_pidfd(self, pid: int) -> int:
-        """Return a pidfd that is sure to be a member's, even if `pid` has just been reused."""
+        """Return a pidfd for a process in this group, even if pids are being reused.
+
+        Raise ProcessLookupError if `pid` is not in the group.
+        """
         pidfd = os.pidfd_open(pid)
         if pid not in self.pids():
             os.close(pidfd)

@@ -13,7 +13,7 @@ _READ_INTERVAL_S = 0.1
 
 
 class Console:
-    """Drained at a bounded rate; only the tail is kept."""
+    """Reads a FIFO at a limited rate, and keeps only the end of what it has read."""
 
     def __init__(self, path: Path, on_data: Callable[[bytes], None] = lambda _: None) -> None:
         self._on_data = on_data

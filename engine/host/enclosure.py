@@ -18,7 +18,8 @@ from engine.host.console import Console
 from engine.host.network import NetworkNamespace
 from engine.host.syscalls import read_setting
 
-# Joins its cgroup or exits, so no VMM is ever untracked, whenever the server dies.
+# A shell wrapper that joins the cgroup before it runs the VMM, and exits if it cannot. So no VMM is
+# ever untracked, whenever the server dies.
 _GATE = 'while [ "$1" != -- ]; do echo 0 > "$1" || exit; shift; done; shift; exec "$@"'
 _EXIT_WAIT_S = 5
 VMM_LOG = "vmm.log"  # A FIFO in the jail, which works on a full disk. The guest cannot write to it.
@@ -30,7 +31,10 @@ class Program(NamedTuple):
 
 
 class Enclosure:
-    """The VMM may do anything to what is inside `jail`. The rest of `directory` is root's."""
+    """Confines one VMM process, and watches for its exit.
+
+    The VMM may do anything to what is inside `jail`. The rest of `directory` belongs to root.
+    """
 
     def __init__(self, directory: Path, jail: Path, uid: int, cgroup: Cgroup) -> None:
         self.directory, self.jail, self.uid, self.cgroup = directory, jail, uid, cgroup
@@ -45,7 +49,7 @@ class Enclosure:
         self._pidfd: int | None = None
 
     def build(self, cpus: int, memory_mib: int, network_mib_per_s: int = 0) -> None:
-        """Blocks."""
+        """Create the jail, its FIFOs, the cgroup and the network namespace. This call blocks."""
         self.jail.mkdir(parents=True, mode=0o700)
         os.chown(self.jail, self.uid, self.uid)
         os.mkfifo(self.directory / "console", 0o600)
@@ -58,8 +62,11 @@ class Enclosure:
     async def launch(
         self, program: contextlib.AbstractContextManager[Program], *, forks: bool = False
     ) -> None:
-        """Start the VMM. `program` is entered in a thread, so it may block. With `forks`, it
-        leaves the VMM running and exits."""
+        """Start the VMM.
+
+        `program` is entered in a thread, so it may block. With `forks`, the program is a launcher
+        that exits and leaves the VMM running.
+        """
         self._listen()
         child = self._child = await asyncio.to_thread(self._spawn, program)
         if not forks:
@@ -82,7 +89,8 @@ class Enclosure:
         return self._network
 
     def connect_unix(self, name: str) -> socket.socket:
-        # Through a descriptor: the path may be too long for a socket, or swapped for a link.
+        # Connect through a descriptor: the path may be too long for a socket address, or the VMM
+        # may have replaced it with a link.
         fd = os.open(self.jail / name, os.O_PATH | os.O_NOFOLLOW)
         with contextlib.ExitStack() as stack:
             sock = stack.enter_context(socket.socket(socket.AF_UNIX))
@@ -97,7 +105,10 @@ class Enclosure:
         return sock
 
     def open_output(self, name: str, sizes: range) -> int:
-        """Open a file that the VMM could have replaced with anything."""
+        """Open a file that the VMM wrote, and check its type and size.
+
+        The VMM could have replaced it with anything.
+        """
         fd = os.open(self.jail / name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         status = os.fstat(fd)
         if not stat.S_ISREG(status.st_mode) or status.st_size not in sizes:
@@ -106,7 +117,7 @@ class Enclosure:
         return fd
 
     def console_tail(self) -> str:
-        """The end of the VMM's log, then that of the console."""
+        """Return the end of the VMM's log, followed by the end of the console's output."""
         log = self._log.tail().splitlines() if self._log else []
         lines = [each for each in log if not each.startswith(self.routine_log_lines)]
         return "\n".join([*lines, self._console.tail() if self._console else ""]).strip()
@@ -143,14 +154,16 @@ class Enclosure:
                 self._child.wait()
 
         self.kill()
-        if self._pidfd is not None:  # Spares the removal from polling.
+        # Wait for the exit here, so that `remove` need not poll for it.
+        if self._pidfd is not None:
             await asyncio.wait([self.exited], timeout=_EXIT_WAIT_S)
         self.release()
         await asyncio.to_thread(remove)
 
     def _listen(self) -> None:
         self._console = Console(self.directory / "console")
-        with contextlib.suppress(FileNotFoundError):  # An earlier release started it.
+        # A VMM that an earlier release started has no log FIFO.
+        with contextlib.suppress(FileNotFoundError):
             self._log = Console(self.directory / VMM_LOG, self.on_log)
 
     def _spawn(
@@ -193,7 +206,10 @@ class Enclosure:
 
 
 def remove_remains(directory: Path, cgroup: Cgroup) -> None:
-    """Blocks. Safe to repeat, however little of the enclosure was made."""
+    """Kill an enclosure's processes, and remove its cgroup and directory.
+
+    This call blocks. It is safe to repeat, however little of the enclosure was made.
+    """
     cgroup.destroy()
     with contextlib.suppress(FileNotFoundError):
         shutil.rmtree(directory)

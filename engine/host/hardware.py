@@ -25,15 +25,19 @@ def cpu_model() -> str:
 
 @functools.cache
 def tsc_khz() -> int:
-    """Measure the time-stamp counter. An emulated guest shares it but cannot calibrate it, and
-    /proc/cpuinfo gives the current clock speed instead."""
+    """Measure the frequency of the time-stamp counter.
+
+    An emulated guest shares the counter but cannot calibrate it, and /proc/cpuinfo gives the
+    current clock speed instead.
+    """
     code = mmap.mmap(-1, mmap.PAGESIZE, prot=mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC)
     code.write(_READ_TSC)
     read = ctypes.CFUNCTYPE(ctypes.c_uint64)(ctypes.addressof(ctypes.c_char.from_buffer(code)))
 
     def sample() -> tuple[int, int]:
         tries = [(time.monotonic_ns(), read(), time.monotonic_ns()) for _ in range(50)]
-        before, ticks, _ = min(tries, key=lambda each: each[2] - each[0])  # The least disturbed.
+        # The quickest try was disturbed the least.
+        before, ticks, _ = min(tries, key=lambda each: each[2] - each[0])
         return before, ticks
 
     start_ns, start_ticks = sample()

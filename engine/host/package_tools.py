@@ -1,4 +1,4 @@
-"""Asks this machine's pip, apt and npm how they are set up. Everything here blocks."""
+"""Asks this machine's pip, apt and npm how they are set up. All calls here block."""
 
 import ast
 import contextlib
@@ -15,7 +15,7 @@ _URL = re.compile(r"https?://[^\s'\"\\]+")
 
 
 def repository_urls() -> list[str]:
-    """Configured or default. They may hold credentials."""
+    """Return the configured and default repository URLs. They may hold credentials."""
     pip = _pip_settings()
     answers = [
         _ask("python3", "-I", "-c", _PIP_DEFAULTS),
@@ -28,7 +28,7 @@ def repository_urls() -> list[str]:
 
 
 def pip_variables() -> dict[str, str]:
-    """What makes another pip fetch from where this machine's does."""
+    """Return the variables that make another pip fetch from the same places as this machine's."""
     pip = _pip_settings()
     chosen = {
         name: " ".join(_URL.findall(pip.get(name, ""))) for name in ("index-url", "extra-index-url")

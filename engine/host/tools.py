@@ -8,7 +8,7 @@ from pathlib import Path
 
 from engine.errors import HostError
 
-# Program to Debian package.
+# The Debian package that provides each program.
 PACKAGES = {
     "mmdebstrap": "mmdebstrap",
     "mkfs.ext4": "e2fsprogs",
@@ -39,7 +39,7 @@ def run(
     variables: Mapping[str, str] | None = None,
     title: str = "",
 ) -> bytes:
-    """Return a program's output, or raise with the end of its complaints."""
+    """Run a program and return its output. If it fails, raise with the end of its error output."""
     command = [locate(str(argv[0])), *argv[1:]]
     result = subprocess.run(
         command, input=stdin, cwd=cwd, env=variables, capture_output=True, umask=0o022

@@ -16,7 +16,10 @@ _log = logging.getLogger(__name__)
 
 
 class Volume:
-    """The data directory's own filesystem if it is fit, else an XFS image inside it."""
+    """Provides the store's filesystem.
+
+    That is the data directory's own filesystem if it is suitable, or else an XFS image inside it.
+    """
 
     def __init__(self, data_dir: Path, size_mib: int | None) -> None:
         self.root = data_dir / "store"
@@ -51,8 +54,11 @@ class Volume:
             tools.run(["umount", self.root])
 
     def can_preallocate(self) -> bool:
-        """Whether it is an image for which the host can set blocks aside. A filesystem that copies
-        on write needs new ones whatever it has promised."""
+        """Return whether the store is an image for which the host can set blocks aside.
+
+        A copy-on-write host filesystem cannot: it needs new blocks for a write even after
+        preallocating.
+        """
         return self.image.exists() and syscalls.filesystem_magic(self.image) in (_EXT4, _XFS)
 
     def free_bytes(self) -> int:
@@ -61,7 +67,7 @@ class Volume:
         return min(shutil.disk_usage(self.root).free, shutil.disk_usage(holder).free)
 
     def _make_image(self) -> None:
-        # Smaller than the room for it: XFS survives filling up, but not a failing device.
+        # Leave some room on the host: XFS survives filling up, but not a failing device.
         size_mib = self._size_mib or shutil.disk_usage(self.root).free * 9 // 10 // 2**20
         draft = self.image.with_suffix(".new")
         with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
@@ -95,7 +101,10 @@ def _is_fit(directory: Path) -> bool:
 
 
 def _forbids_jails(directory: Path) -> bool:
-    """The jailer puts its device nodes and the VMM's program into the store."""
+    """Return whether `directory` is mounted nodev or noexec.
+
+    Either stops the jailer, which puts its device nodes and the VMM's program into the store.
+    """
     return bool(os.statvfs(directory).f_flag & (os.ST_NODEV | os.ST_NOEXEC))
 
 

@@ -1,8 +1,8 @@
 """Makes sure that the host has blocks for every block that the store's image can hand out.
 
-The image is sparse, and XFS loses data without a word when its device runs out of space. So one
-file inside it, the plug, holds all the free blocks that the host has not set aside. The plug is
-never written and costs the host nothing. Everything here blocks.
+The image is sparse, and XFS silently loses data when its device runs out of space. So one file
+inside the image, the plug, occupies all the free blocks that the host has not set aside. The plug
+is never written and costs the host nothing. All calls here block.
 """
 
 import contextlib
@@ -26,14 +26,20 @@ _log = logging.getLogger(__name__)
 
 
 class Backing:
-    """Free space in the store is *ready* once the host has set blocks aside for it."""
+    """Resizes the plug to control how much of the store's free space is ready.
+
+    Free space is *ready* once the host has set blocks aside for it.
+    """
 
     def __init__(self, image: Path, root: Path) -> None:
         self._image, self._root, self._plug = image, root, root / PLUG
         self._lock = threading.Lock()
 
     def open(self, ready_bytes: int) -> None:
-        """Also mends what a crash or a restored backup left."""
+        """Create the plug if needed, and have the host set blocks aside for the rest of the image.
+
+        This also repairs what a crash or a restored backup left.
+        """
         with self._files() as (image, plug):
             if not os.fstat(plug).st_size:
                 ready_bytes = max(_LEAST_READY, min(ready_bytes, self._host_bytes()))
@@ -57,12 +63,13 @@ class Backing:
         return shutil.disk_usage(self._root).free
 
     def free_bytes(self) -> int:
-        """What is ready, and what could be made so."""
-        # In this order, space that is being made ready counts twice and never not at all.
+        """Return the space that is ready, plus the space that could be made ready."""
+        # Read in this order, so that space that is just being made ready may count twice, but is
+        # never missed.
         return min(self._plug.stat().st_size, self._host_bytes()) + self.ready_bytes()
 
     def adjust(self, ready_bytes: int) -> None:
-        """Have this much ready, or as much as the host allows."""
+        """Resize the plug so that `ready_bytes` are ready, or as many as the host has room for."""
         with self._files() as (image, plug):
             lacking = ready_bytes - self.ready_bytes()
             if lacking > 0:
@@ -103,7 +110,7 @@ class Backing:
 
 
 def _places(plug: int, offset: int) -> list[tuple[int, int]]:
-    """Where in the image the plug lies from `offset` on, in order."""
+    """Return the sorted ranges of the image that hold the plug's bytes from `offset` on."""
     extents = read_extents(plug, unwritten=True) or []
     return sorted(
         (max(start, offset) + shift, end + shift) for start, end, shift in extents if end > offset

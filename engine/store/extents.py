@@ -1,4 +1,4 @@
-"""Where a file's blocks lie, which shows what a clone has changed without reading it."""
+"""Finds where a file's blocks lie, to tell what a clone has changed without reading it."""
 
 import errno
 import fcntl
@@ -18,11 +18,11 @@ _NOT_PLAIN_BLOCKS = 0x2 | 0x4 | 0x8 | 0x100 | 0x200  # Unknown, delayed, encoded
 class Extent(NamedTuple):
     start: int
     end: int
-    shift: int  # The address on the device, less `start`.
+    shift: int  # The address on the device, minus `start`.
 
 
 def read_extents(fd: int, *, unwritten: bool = False) -> list[Extent] | None:
-    """Return a file's written extents, or None if their addresses would prove nothing."""
+    """Return a file's written extents, or None if the filesystem gives no comparable addresses."""
     extents: list[Extent] = []
     buffer = bytearray(_HEADER.size + _BATCH * _EXTENT.size)
     position = 0
@@ -64,5 +64,5 @@ def unshared_bytes(own: list[Extent], other: list[Extent]) -> int:
     def total(ranges: Iterable[tuple[int, ...]]) -> int:
         return sum(each[1] - each[0] for each in ranges)
 
-    # The differences are what each has alone, and both have the rest in common.
+    # The differences add up to what each file has alone. The shared part cancels out of the totals.
     return (total(differences(own, other)) + total(own) - total(other)) // 2

@@ -1,4 +1,4 @@
-"""Cloning, linking and syncing large sparse files. Everything here blocks."""
+"""Cloning, linking and syncing large sparse files. All calls here block."""
 
 import errno
 import fcntl
@@ -36,7 +36,7 @@ def make_empty(path: Path, size: int, owner: int = 0) -> None:
 
 
 def link(source: Path, destination: Path) -> None:
-    """Share a file that nobody writes, and its page cache with it."""
+    """Hard-link a file that nobody writes, so that its page cache is shared too."""
     try:
         os.link(source, destination)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""What a checkpoint says about itself."""
+"""A checkpoint, and the manifest that describes it."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +14,7 @@ KERNEL, INITRAMFS, RUNTIME = "kernel", "initramfs", "runtime"
 
 
 class Platform(msgspec.Struct, frozen=True):
-    """What saved memory depends on, besides the parts."""
+    """The VMM and host that saved memory depends on. It also depends on `Checkpoint.parts`."""
 
     vmm: str
     vmm_version: tuple[int, ...]
@@ -54,6 +54,6 @@ class Checkpoint:
         return SealedFile(self.directory / name, self.manifest.files[name])
 
     def parts(self) -> dict[str, SealedFile]:
-        """The kernel, runtime drive and VMM programs that its memory was running on."""
+        """Return the kernel, runtime drive and VMM programs that the saved VM was running on."""
         names = self.manifest.files.keys() - {DISK, MEMORY, STATE}
         return {name: self.file(name) for name in names}

@@ -12,7 +12,10 @@ from engine.store.seals import Seal, SealedFile, check_file, seal_file
 
 
 def import_parts(store_root: Path, sources: Mapping[str, Path]) -> dict[str, SealedFile]:
-    """Blocks. Older parts are dropped; checkpoints and VMs hold links of their own."""
+    """Copy the parts into the store and seal them, unless they are there already.
+
+    This call blocks. Older parts are deleted, since checkpoints and VMs hold links of their own.
+    """
     stamps = [
         (name, path.stat().st_size, path.stat().st_mtime_ns)
         for name, path in sorted(sources.items())

@@ -1,4 +1,4 @@
-"""Hashes of stored files, at a cost that follows what changed. Everything here blocks.
+"""Hashes stored files, at a cost in proportion to what changed. All calls here block.
 
 A file is hashed in windows. Those that it still shares with its parent keep the parent's hashes.
 Changed windows are also rewritten in one piece, since a clone costs time for each fragment.
@@ -24,7 +24,10 @@ _ENTRY = struct.Struct(">I16s")
 
 
 class Seal(msgspec.Struct, frozen=True):
-    """`hashes` holds the number and truncated SHA-256 of each window that is not all zeros."""
+    """Records a finished file's state, so that a later change can be detected.
+
+    `hashes` holds the index and truncated SHA-256 of each window that is not all zeros.
+    """
 
     size: int
     inode: int
@@ -45,9 +48,10 @@ def seal_file(
 ) -> Seal:
     """Make a finished file read-only and durable. Nothing else may have it open.
 
-    Scattered writes should reach it by a clone: XFS sets blocks aside near each write to a shared
-    file, and would put the rewritten windows into those pieces. Rewriting can take
-    many times the space of what changed, so it is left out unless the store `has_room`.
+    A file that took scattered writes should be cloned first, and the clone sealed. XFS sets blocks
+    aside near each write to a shared file, and would put the rewritten windows into those
+    fragments. Rewriting can take many times the space of what changed, so it is skipped unless
+    `has_room()`.
     """
     with open(path, "r+b", buffering=0) as file:
         fd = file.fileno()
@@ -71,7 +75,10 @@ def seal_file(
 
 
 def check_file(path: Path, seal: Seal) -> Seal:
-    """Return the seal, restamped if the file was copied, or raise ValueError with what is wrong."""
+    """Check a file against its seal, and raise ValueError with what is wrong.
+
+    Return the seal, with a new inode and time if the file was copied.
+    """
     try:
         status = path.stat()
     except FileNotFoundError:

@@ -1,7 +1,7 @@
-"""The store's free space: who may use how much of it, and what has been promised.
+"""Tracks the store's free space, and how much of it is promised to work in progress.
 
-Going down from plenty, the heaviest writers stall at the `line`, nothing new is made below the
-`reserve`, and below the `floor` no guest runs and nothing is saved.
+There are three thresholds, from highest to lowest. Below the `line` the heaviest writers stall,
+below the `reserve` nothing new is made, and below the `floor` no guest runs and nothing is saved.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ from engine.store.backing import PLUG, Backing
 
 _MIB = 2**20
 _LEAST_FLOOR_MIB = 128
-_ONE_PAUSE_MIB = 768  # Of the smallest built-in template, above the floor.
+_ONE_PAUSE_MIB = 768  # Room above the floor to pause the smallest built-in template.
 _STEP_MIB = 1024
 
 
@@ -31,15 +31,18 @@ class Space:
         self.line_mib = self.reserve_mib + self.margin_mib
 
     def open(self) -> None:
-        """Blocks."""
+        """Have the host set blocks aside for the store's image, if it can. This call blocks."""
         self._backed = self._volume.can_preallocate()
         if self._backed:
             self._backing.open((self._wanted_mib() + _STEP_MIB) * _MIB)
-        else:  # As when the image has moved to another kind of filesystem.
+        else:  # The image may have moved here, with its plug, from another kind of filesystem.
             (self._volume.root / PLUG).unlink(missing_ok=True)
 
     def close(self) -> None:
-        """Give the host back what was set aside. Only when no VM is left. Blocks."""
+        """Give the host back the blocks that were set aside.
+
+        No VM may be left. This call blocks.
+        """
         if self._backed:
             self._backed = False
             self._backing.close()
@@ -48,11 +51,11 @@ class Space:
         return (self._backing if self._backed else self._volume).free_bytes() // _MIB
 
     def ready_mib(self) -> int:
-        """What can be written this instant."""
+        """Return how much can be written now, without the host setting more blocks aside."""
         return self._backing.ready_bytes() // _MIB if self._backed else self.free_mib()
 
     def room_mib(self) -> int:
-        """What is free and not promised."""
+        """Return how much space is free and not yet promised."""
         return self.free_mib() - self._promised_mib
 
     def is_ample(self) -> bool:

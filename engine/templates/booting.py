@@ -1,4 +1,7 @@
-"""A template's memory checkpoints: one for each shape in use, made again after an upgrade."""
+"""Boots templates to make their memory checkpoints.
+
+There is one for each shape in use, and each is made again after an upgrade.
+"""
 
 import asyncio
 import logging
@@ -17,7 +20,8 @@ from engine.util.tasks import Tasks, outcome
 from engine.vm.images.cache import progress
 
 _MAX_BOOTED_SHAPES = 16
-# Work that is still pending in a template, such as journald's after a line, falls to each sandbox.
+# Time for pending work to finish before the save, such as journald handling a line. Every sandbox
+# would otherwise have to do that work.
 _SETTLE_S = 0.5
 _log = logging.getLogger(__name__)
 
@@ -43,7 +47,10 @@ class Booter:
         return self.key(build.shape) in build.booted
 
     async def checkpoint(self, source: Tagged, shape: Shape) -> Checkpoint:
-        """Return what a sandbox starts from. A snapshot is as it was taken, whatever the shape."""
+        """Return the checkpoint that a sandbox starts from, booting the template if necessary.
+
+        A snapshot's checkpoint is returned as it was taken, whatever `shape` is.
+        """
         template, build = source.template, source.build
         if build.source_sandbox:
             return await self._store.load(build.checkpoint_id, template.owner)
@@ -77,7 +84,8 @@ class Booter:
                 try:
                     await self.checkpoint(Tagged(template, tag), build.shape)
                 except EngineError as error:
-                    # A command's failure quotes the user, who is told at the next create.
+                    # A failed command's message quotes the user's text, so it is not logged. The
+                    # user sees it at the next create.
                     why = "its commands fail" if isinstance(error, StepFailed) else str(error)
                     _log.error("Cannot boot %s:%s: %r", template.name, tag, why)
                 except Exception:

@@ -52,9 +52,10 @@ class BuildVms:
 
 
 class BuildVm:
-    """Runs one VM at a time, with the default egress policy. Its checkpoints last while it does.
+    """Runs the VMs of one build, one at a time, with the default egress policy.
 
-    Work on it is ended by `abort`. Cancelling it could leave a VM half made.
+    The checkpoints that it saves are pinned until it is closed. Stop its work with `abort`, since
+    cancelling the task could leave a VM half made.
     """
 
     def __init__(self, build_vms: BuildVms, owner: str, transcript: Transcript) -> None:
@@ -80,7 +81,10 @@ class BuildVm:
     async def start(
         self, source: Checkpoint, environment: Environment, boot_as: Shape | None
     ) -> Guest:
-        """Replace its VM. Without a shape to boot in, `source` is restored."""
+        """Stop the current VM, and start a new one from `source`.
+
+        The new VM boots in the shape `boot_as`. If that is None, `source` is restored instead.
+        """
         await self.stop()
         self.require_wanted()
         plan = Plan(Egress(), {}, self._authorities.pem(environment.authority))
@@ -95,18 +99,19 @@ class BuildVm:
         return guest
 
     def guest_at(self, source: Checkpoint) -> Guest | None:
-        """Its guest, if that was last started from or saved as `source`."""
+        """Return the current guest if it was last started from or saved as `source`, else None."""
         parent = self._machine.parent if self._machine else None
         return self._machine.guest if self._machine and parent and parent.id == source.id else None
 
     async def save(self, *, memory: bool) -> Checkpoint:
-        """After a save with memory, the VM is gone."""
+        """Save the VM as a checkpoint. A save with memory also ends the VM."""
         assert self._machine
         flushed = await handshake.flush(self._machine.guest)
         self.require_wanted()
         if not flushed:
             raise GuestUnresponsive("the VM has ended, or its daemon no longer answers")
-        if memory:  # Or each sandbox would spend its first moments on dropping them.
+        # Close idle connections now, or each sandbox would spend its first moments dropping them.
+        if memory:
             await self._machine.guest.hang_up()
         saving = self._machines.checkpoint(
             self._machine, self.owner, memory=memory, keep_frozen=memory
@@ -123,7 +128,7 @@ class BuildVm:
             await self._machines.destroy(machine)
 
     def _on_full_disk(self) -> None:
-        """A build can be tried again, so it gives its space back instead of waiting."""
+        """Abort the build. It can be tried again, so it gives its space back instead of waiting."""
         self.abort(StoreFull("the server's disk is too full for this build"))
 
     def _audit(self, decision: Decision) -> None:

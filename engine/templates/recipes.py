@@ -14,8 +14,8 @@ from engine.records import Environment, Shape
 from engine.vm.images import debian
 from engine.vm.images.cache import cached, content_key
 
-# $1 is the tree and $2 the host's trust. These mounts end with the command, so that nothing of the
-# host's stays in the image.
+# $1 is the tree, and $2 is the host's CA bundle. These mounts end with the command, so that nothing
+# of the host's stays in the image.
 _ENTER = """
 mount -t proc proc "$1/proc"
 mount -t tmpfs run "$1/run"
@@ -34,7 +34,10 @@ _PATH = "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """`setup` runs as root in a chroot on the host, so a recipe must never come from a user."""
+    """Describes how to make a built-in template.
+
+    `setup` runs as root in a chroot on the host, so a recipe must never come from a user.
+    """
 
     name: str
     shape: Shape
@@ -44,8 +47,8 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     setup: str
     python_packages: list[str] = []
     setup_files: dict[str, str] = {}
-    # These are written, and then this is run, in the guest before its memory is saved. Changing
-    # them needs no new disk.
+    # Before the guest's memory is saved, `boot_files` are written and `warm_up` is run in it.
+    # Changing either needs no new disk.
     boot_files: dict[str, str] = {}
     warm_up: str = ""
 
@@ -58,7 +61,10 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 def build_disk(
     cache_dir: Path, recipe: Recipe, report: Callable[[str], None] = lambda _: None
 ) -> Path:
-    """Blocks. `report` is told of each step as it begins."""
+    """Build a recipe's disk unless it is cached, and return its path.
+
+    This call blocks. `report` is told of each step as it begins.
+    """
 
     def build(product: Path) -> None:
         tree = product / "tree"

@@ -23,7 +23,10 @@ class Sharing:
         self._turn = asyncio.Lock()
 
     async def publish(self, owner: str, template: str, name: str) -> Template:
-        """Copy a build as it now is, so that its team cannot change what the others run."""
+        """Share a copy of a template's current build with every team, under `name`.
+
+        It is a copy so that the owning team cannot change what the others run.
+        """
         reference = Reference.parse(name)
         [tag] = checked_tags([reference.tag or DEFAULT_TAG])
 
@@ -57,7 +60,7 @@ class Sharing:
         return await self._tasks.complete(work())
 
     async def withdraw(self, name: str) -> None:
-        """Sandboxes that were made from it go on."""
+        """Stop sharing a template. Sandboxes that were made from it keep running."""
 
         async def work() -> None:
             async with self._turn:

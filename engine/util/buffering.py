@@ -10,7 +10,7 @@ import contextvars
 import operator
 from collections.abc import Callable, Hashable
 
-# What one direction of a connection holds once it has backed up, in TLS, HTTP and stream buffers.
+# What one direction of a backed-up connection holds in its TLS, HTTP and stream buffers.
 BACKLOG_BYTES = 1024 * 1024
 PARSED_ITEM_BYTES = 256  # A header or a parameter, as Python objects.
 _WATERMARK_BYTES = 64 * 1024
@@ -30,13 +30,19 @@ def keep_small(transport: asyncio.WriteTransport) -> None:
 
 
 def note_passing(kind: str, size: int, sink: asyncio.StreamWriter) -> None:
-    """For a relay that has written `size` bytes. If its sink lags, its source's buffers fill."""
+    """Charge a relay for the `size` bytes that it has just written to `sink`.
+
+    If the sink lags, charge a whole backlog, since the source's buffers then fill up.
+    """
     lagging = size >= _WATERMARK_BYTES or sink.transport.get_write_buffer_size()
     note(kind, BACKLOG_BYTES if lagging else 4 * size)
 
 
 class Ledger:
-    """Accounts are grouped by holder. Those with none are idle or anonymous, and go first."""
+    """Adds up the accounts of all connections, and cuts some off when they exceed the limit.
+
+    Accounts are grouped by holder. Those with no holder are idle or anonymous, and are cut first.
+    """
 
     def __init__(self, limit: int) -> None:
         self.limit, self.total = limit, 0
@@ -66,7 +72,10 @@ class Ledger:
 
 
 class Account:
-    """One connection's share: the peak of each kind of buffer, since few of them ever shrink."""
+    """Tracks the memory that one connection holds.
+
+    Each kind of buffer counts at its peak size, since few buffers ever shrink.
+    """
 
     def __init__(
         self, ledger: Ledger, size: int, drop: Callable[[], object], holder: Hashable = None

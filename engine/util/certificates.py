@@ -14,7 +14,10 @@ _Key = ec.EllipticCurvePrivateKey
 
 
 def make_ca(title: str, only_for: str | None = None) -> bytes:
-    """With `only_for`, it can vouch for no address and for no name outside that domain."""
+    """Make a self-signed CA, and return its PEM.
+
+    With `only_for`, the CA can vouch only for names in that domain, and for no IP address.
+    """
     key, name = ec.generate_private_key(ec.SECP256R1()), _name(title)
     builder = _builder(name, name, key, _CA_DAYS, is_ca=True)
     if only_for:

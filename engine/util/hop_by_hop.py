@@ -9,7 +9,7 @@ HOP_BY_HOP = frozenset(
 
 
 def end_to_end(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
-    """Drop them, since each side of a proxy frames its own messages."""
+    """Return `headers` without the hop-by-hop ones. Each side of a proxy does its own framing."""
     named = [(name.lower(), name, value) for name, value in headers]
     listed = b",".join(value for key, _, value in named if key == b"connection").lower().split(b",")
     dropped = HOP_BY_HOP | ({key.strip() for key in listed} - {b"host", b"content-length"})

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 
 async def connect(sock: socket.socket, address: str, port: int) -> None:
-    """To a numeric address, which uvloop's `sock_connect` would pass to a resolver's thread."""
+    """Connect to a numeric address, which uvloop's `sock_connect` would resolve in a thread."""
     error = sock.connect_ex((address, port))
     if error == errno.EINPROGRESS:
         await writable(sock)

@@ -14,7 +14,7 @@ def for_guests_mib() -> int:
 
 
 def needed_mib(shape: Shape, driver: Driver) -> int:
-    """All that a VM can use, apart from cache that the host can take back."""
+    """Return the most memory that a VM can use, apart from cache that the host can take back."""
     return _with_tables(shape) + driver.own_mib
 
 

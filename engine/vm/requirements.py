@@ -1,4 +1,4 @@
-"""What the engine needs of a host, each with what is there and the remedy."""
+"""Checks the host against the engine's needs, and reports what it finds and how to fix it."""
 
 import os
 import re
@@ -39,7 +39,10 @@ class Finding(NamedTuple):
         met: bool | None = None,
         vital: bool = False,
     ) -> "Finding":
-        """Without `met`, the need is met if `found` equals `needed`."""
+        """Make a finding that shows `found` beside `needed`.
+
+        Without `met`, the need is met if the two are equal.
+        """
         subject = f"{what} (found {found}, {'needs' if vital else 'wants'} {needed})"
         if found == needed if met is None else met:
             return cls("ok", subject)
@@ -47,7 +50,10 @@ class Finding(NamedTuple):
 
 
 def check_host(config: EngineConfig) -> Iterator[Finding]:
-    """Blocks; the first KVM check fetches the guest's kernel and tries to boot it."""
+    """Yield a finding for each requirement.
+
+    This call blocks. The first KVM check fetches the guest's kernel and tries to boot it.
+    """
     essentials = list(_essentials(config))
     yield from essentials
     remedy = "run: sudo modprobe loop; or keep the data on XFS or btrfs"
@@ -95,7 +101,8 @@ def _free_space(config: EngineConfig) -> Finding:
     free = shutil.disk_usage(holder).free
     if os.path.exists(image) and os.path.ismount(store):
         outside = shutil.disk_usage(config.data_dir).free
-        if os.path.exists(store / PLUG):  # Then what is free inside is the store's already.
+        # With a plug, the host has already set aside the free space inside the image.
+        if os.path.exists(store / PLUG):
             free += min((store / PLUG).stat().st_size, outside)
         else:
             free = min(free, outside)
@@ -150,7 +157,10 @@ def _virtualization(config: EngineConfig) -> Iterator[Finding]:
 
 
 def _cgroup_speed() -> Iterator[Finding]:
-    """Since Linux 6.0, joining a cgroup waits out an RCU grace period unless this option is set."""
+    """Check that cgroup v2 is mounted with favordynmods.
+
+    Since Linux 6.0, joining a cgroup waits out an RCU grace period unless that option is set.
+    """
     mounts = [line.split() for line in _read("/proc/self/mounts").splitlines()]
     kinds = {kind for _, _, kind, *_ in mounts}
     if "cgroup" in kinds or int(os.uname().release.partition(".")[0]) < 6:

@@ -18,10 +18,13 @@ class _Counters(NamedTuple):
 
 
 class Writes:
-    """In bytes. A block that is written twice counts twice, so these are upper bounds."""
+    """Counts the bytes that one VM writes to its disk.
+
+    A block that is written twice counts twice, so the counts are upper bounds.
+    """
 
     def __init__(self, unknown: int = 0) -> None:
-        """`unknown` is the most that it can have written before now."""
+        """Start counting. `unknown` is the most that the VM can have written before now."""
         self.total = self._total_when_weighed = unknown
         self.kept = 0  # How much of the disk differed from its last checkpoint's, when measured.
         self._total_when_measured = 0
@@ -51,16 +54,17 @@ class Writes:
         return self.total == self._total_when_measured
 
     def measured(self, kept: int, at_total: int) -> None:
-        if at_total >= self._total_when_measured:  # Or a checkpoint has overtaken it.
+        # Ignore a measurement that a later checkpoint has overtaken.
+        if at_total >= self._total_when_measured:
             self.kept, self._total_when_measured = kept, at_total
 
     @property
     def weight(self) -> float:
-        """What it wrote in the last minute or so, and all that it wrote since space ran short."""
+        """The bytes written in the last minute or so, plus all written since space ran short."""
         return self._fading + self._lasting
 
     def weigh(self, *, short: bool) -> float:
-        """Bring `weight` up to date, and return the bytes a second since the last time."""
+        """Update `weight`, and return the bytes written per second since the last call."""
         now, added = time.monotonic(), self.total - self._total_when_weighed
         elapsed_s, self._weighed_at = now - self._weighed_at, now
         self._total_when_weighed = self.total
@@ -71,5 +75,5 @@ class Writes:
         return added / max(elapsed_s, 0.001)
 
     def reweigh(self, weight: float) -> None:
-        """Set a weight that lasts while space is short."""
+        """Set `weight` to a value that does not fade while space is short."""
         self._fading, self._lasting = 0, weight

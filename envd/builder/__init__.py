@@ -1,10 +1,10 @@
-"""The steps of a template's build that handle users' archives. Run as root, in the build's VM."""
+"""The build steps that handle users' archives. They run as root, in the build's VM."""
 
 import sys
 
 
 class Failed(Exception):
-    """Its message is shown to the user."""
+    """A task has failed. The message is shown to the user."""
 
 
 def say(message: str) -> None:

@@ -33,7 +33,10 @@ class _Damaged(Exception):
 
 
 class _Header(tarfile.TarInfo):
-    """tarfile takes a bad header for the archive's end, and reads a long one whole."""
+    """A stricter tar header, which rejects damaged and oversized headers.
+
+    tarfile would mistake a bad header for the archive's end, and read a long one into memory whole.
+    """
 
     @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
@@ -52,7 +55,9 @@ class _Header(tarfile.TarInfo):
 
 
 class Unpacker:
-    """`layered` archives are an image's: they keep owners, and may hold whiteouts and devices.
+    """Unpacks archives into `root`, within limits on their total size and number of entries.
+
+    `layered` archives are an image's layers: they keep owners, and may hold whiteouts and devices.
 
     The directories named in `reserved` are never removed or replaced.
     """
@@ -91,7 +96,7 @@ class Unpacker:
             raise Failed(f"the archive is damaged: {error}") from None
 
     def _admit(self, member: tarfile.TarInfo) -> str:
-        """Return its path, before any of its content is read."""
+        """Check an entry against the limits before its content is read, and return its path."""
         if member.size < 0:
             raise _Damaged(f"{member.name[:200]!r} has a negative size")
         self._bytes += member.size
@@ -127,7 +132,7 @@ class Unpacker:
             path = os.path.dirname(path)
 
     def _hide(self, path: str, only_inside: bool) -> None:
-        """Remove what earlier layers put there."""
+        """Apply a whiteout: remove what earlier layers put at `path`."""
         if not (only_inside or path in self._written or path in self._reserved):
             remove(path)
         elif _is_directory(path):
@@ -157,14 +162,16 @@ class Unpacker:
                     shutil.copyfileobj(content, file, _CHUNK)
 
     def _describe(self, member: tarfile.TarInfo, path: str) -> None:
-        if self._layered:  # First, since it clears set-id bits and capabilities.
+        # The owner is set first, since chown clears set-id bits and capabilities.
+        if self._layered:
             os.lchown(path, member.uid, member.gid)
         if not member.issym():
             os.chmod(path, member.mode & 0o7777)
         os.utime(path, (member.mtime, member.mtime), follow_symlinks=False)
         for key, value in member.pax_headers.items():
             if self._layered and key.startswith(_ATTRIBUTE):
-                with contextlib.suppress(OSError):  # Such as another filesystem's own.
+                # The attribute may be specific to another filesystem.
+                with contextlib.suppress(OSError):
                     name = key.removeprefix(_ATTRIBUTE)
                     os.setxattr(path, name, os.fsencode(value), follow_symlinks=False)
 

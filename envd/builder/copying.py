@@ -37,7 +37,10 @@ def copy(task: Copy, archive: IO[bytes]) -> None:
 
 
 def _staged(source: str) -> str:
-    """A pattern stands for the directory that holds all its matches."""
+    """Return the staged path of `source`.
+
+    For a glob, return the directory that holds its matches.
+    """
     fixed = re.sub(r"[^/]*[*?\[{].*", "", source)
     for candidate in (source, fixed):
         path = _STAGING + os.path.normpath("/" + candidate.lstrip("/"))

@@ -1,4 +1,4 @@
-"""What is known of an image before its layers are downloaded, as `skopeo inspect` names it."""
+"""An image's metadata, known before its layers are downloaded. Names follow `skopeo inspect`."""
 
 import os
 

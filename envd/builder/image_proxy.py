@@ -20,12 +20,12 @@ _CHUNK_BYTES = 1024 * 1024
 
 
 class ProxyError(Exception):
-    """Its message is in skopeo's words."""
+    """The proxy has failed. The message is in skopeo's words."""
 
 
 class ImageProxy(contextlib.ExitStack):
     def __init__(self, skopeo: list[str], variables: Mapping[str, str], timeout_s: float) -> None:
-        """`timeout_s` holds for each request until the download."""
+        """Start the proxy. `timeout_s` applies to each request until the download begins."""
         super().__init__()
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self.enter_context(self._socket).settimeout(timeout_s)
@@ -45,7 +45,10 @@ class ImageProxy(contextlib.ExitStack):
         self._handle = 0
 
     def open(self, name: str) -> Description | None:
-        """Return None for an image in Docker's schema 1, which the proxy does not serve."""
+        """Open an image and describe it.
+
+        Return None for Docker's schema 1, which the proxy does not serve.
+        """
         self._call("Initialize")
         self._handle = self._call("OpenImage", name)[0]["value"]
         try:
@@ -65,7 +68,7 @@ class ImageProxy(contextlib.ExitStack):
         return Description(digest, config["architecture"], config["os"], layers, variables)
 
     def download(self, layers: Sequence[Layer], directory: str) -> None:
-        """Fetch them all at once. skopeo verifies each one's digest and size."""
+        """Download the layers in parallel. skopeo verifies each layer's digest and size."""
         self._socket.settimeout(None)
         with contextlib.ExitStack() as transfers:
             for layer in layers:
@@ -82,7 +85,10 @@ class ImageProxy(contextlib.ExitStack):
 
     @contextlib.contextmanager
     def _transfer(self, read: Callable[[IO[bytes]], None], *request: object) -> Iterator[Any]:
-        """Have `read` take a reply's content in the background, and wait for it on exit."""
+        """Send a request and yield its value, while `read` consumes its content in a thread.
+
+        Leaving the context waits for `read` to finish.
+        """
         reply, descriptors = self._call(*request)
 
         def drain() -> None:
@@ -95,12 +101,14 @@ class ImageProxy(contextlib.ExitStack):
                 yield reply["value"]
             finally:
                 try:
-                    self._call("FinishPipe", reply["pipeid"])  # Only this ends the pipe.
+                    # skopeo closes the pipe only on this call.
+                    self._call("FinishPipe", reply["pipeid"])
                 except TimeoutError:
                     self._process.kill()
                     raise
                 finally:
-                    reading.result()  # If it gave up, skopeo knows only of a broken pipe.
+                    # Raise the reader's own error: skopeo would report only a broken pipe.
+                    reading.result()
 
     def _call(self, *request: object) -> tuple[dict[str, Any], list[int]]:
         packet = b""
@@ -121,7 +129,8 @@ def _save(layer: Layer, directory: str, pipe: IO[bytes]) -> None:
     try:
         with open(layer.path_in(directory), "wb") as file:
             while chunk := pipe.read(_CHUNK_BYTES):
-                if file.tell() + len(chunk) > layer.size:  # The limits went by that size.
+                # The download limit was checked against the declared size.
+                if file.tell() + len(chunk) > layer.size:
                     raise ProxyError(f"size mismatch: {layer.digest} is over {layer.size} bytes")
                 file.write(chunk)
     except OSError as error:

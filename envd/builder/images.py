@@ -1,4 +1,4 @@
-"""Turns an empty root disk into an image's files."""
+"""Pulls an image and unpacks it onto the empty root disk."""
 
 import contextlib
 import os
@@ -19,7 +19,7 @@ _ZEROS = bytes(1024 * 1024)
 
 
 def pull(task: Pull) -> dict[str, str]:
-    """Return the image's variables."""
+    """Download and unpack the image, and return its environment variables."""
     with Registry(task).open_image() as (image, download):
         _check(image, task.architecture)
         if not task.only_check:
@@ -53,8 +53,8 @@ def _unpack(paths: list[str]) -> None:
     with contextlib.ExitStack() as stack:
         blobs = [stack.enter_context(open(path, "r+b")) for path in paths]
         remove(_BLOBS)
-        # All start now: later, the image could have the loader run its own code in them, and this
-        # VM has seen the registry's password.
+        # Start every decompressor before unpacking. Afterwards the image could make the loader run
+        # its code in them, and this VM has seen the registry's password.
         tools = [_decompressor(blob) for blob in blobs]
         for number, (blob, tool) in enumerate(zip(blobs, tools, strict=True), 1):
             say(f"Unpacking layer {number} of {len(blobs)}")
@@ -75,7 +75,10 @@ def _decompressor(blob: IO[bytes]) -> subprocess.Popen[bytes] | None:
 
 
 def _blank(blob: IO[bytes]) -> None:
-    """The host cannot tell a deleted file's blocks from used ones, but it stores no zeros."""
+    """Overwrite a downloaded layer with zeros, so that the host does not store its blocks.
+
+    The host cannot tell a deleted file's blocks from used ones, but it stores no zeros.
+    """
     size = os.fstat(blob.fileno()).st_size
     for offset in range(0, size, len(_ZEROS)):
         os.pwrite(blob.fileno(), _ZEROS[: size - offset], offset)

@@ -66,7 +66,7 @@ class Registry:
             from envd.builder.ecr import exchange
 
             login = exchange(login, _TRUSTED)
-        # By registry, so that a mirror gets none.
+        # The login is keyed by registry, so that it is never sent to a mirror.
         logins = {task.registry: {"auth": _encoded(login)}} if login else {}
         _write(f"{_HOME}/auth.json", json.dumps({"auths": logins}))
 
@@ -121,7 +121,8 @@ def _download_layers(proxy: ImageProxy, image: Description, directory: str) -> N
                 proxy.download(layers[first : first + _LAYERS_AT_ONCE], directory)
                 break
             except ProxyError as error:
-                if attempt == _ATTEMPTS or _cause(str(error)):  # None of those causes passes.
+                # A retry cures none of the known causes.
+                if attempt == _ATTEMPTS or _cause(str(error)):
                     raise
                 time.sleep(attempt)
 

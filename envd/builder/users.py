@@ -1,4 +1,4 @@
-"""Accounts, written straight into the image's files: it may have no `useradd`."""
+"""Finds and adds accounts by editing the image's files, since the image may have no `useradd`."""
 
 import os
 import re
@@ -13,7 +13,7 @@ _FIRST_ID, _LAST_ID = 1000, 2**31 - 1
 
 
 def owner(text: str) -> accounts.Account:
-    """Read `user[:group]`, each a name or a number."""
+    """Parse `user[:group]` into an account. Each part is a name or a number."""
     user, _, group = text.partition(":")
     if (uid := _number(user)) is None:
         account = accounts.find(user)
@@ -29,7 +29,10 @@ def owner(text: str) -> accounts.Account:
 
 
 def find_or_add(text: str) -> str:
-    """Return the name of the account for `user[:group]`. It keeps its own group."""
+    """Return the account name for `user[:group]`, adding the account if it is missing.
+
+    The group is ignored: the account keeps its own.
+    """
     name, users = text.partition(":")[0], _ids(_PASSWD)
     if not _NAME.fullmatch(name):
         raise Failed(f"{name[:100]!r} is not a valid user name")
@@ -47,7 +50,8 @@ def _add(name: str, uid: int) -> None:
     if gid is None:
         gid = uid
         _append(_GROUP, f"{name}:x:{gid}:")
-    shadowed = os.path.exists("/etc/shadow")  # If not, an `x` would make sudo refuse the account.
+    # Without /etc/shadow, an `x` as the password would make sudo refuse the account.
+    shadowed = os.path.exists("/etc/shadow")
     _append(_PASSWD, f"{name}:{'x' if shadowed else '*'}:{uid}:{gid}::{home}:/bin/bash")
     if shadowed:
         _append("/etc/shadow", f"{name}:*:::::::")

@@ -1,8 +1,9 @@
 """A Jupyter kernel for languages whose published kernels cannot do what E2B's do.
 
-An evaluator in the language itself reads one cell from each line of its input, in base64. To the
-file named by its first argument it writes lines of a word and base64 fields: `stdout TEXT`,
-`stderr TEXT`, `result TEXT`, `error NAME VALUE TRACE`, and `done`, also once at its start.
+The kernel runs an evaluator, written in the language itself, which reads one base64 cell from each
+line of its input. The evaluator reports to the file named by its first argument. Each line there is
+a word and base64 fields: `stdout TEXT`, `stderr TEXT`, `result TEXT`, `error NAME VALUE TRACE`, or
+`done`. It also writes `done` once when it has started.
 """
 
 import base64

@@ -21,7 +21,7 @@ _INHERITED = {name: value for name, value in os.environ.items() if name != "NOTI
 _START_TIMEOUT_S = 300
 _INTERRUPT_PATIENCE_S = 20
 _CHECK_S = 0.25  # How soon a kernel's death, or a client's leaving, is noticed.
-# Every sandbox of a template starts from one copy of the warm kernel's generators.
+# Every sandbox of a template inherits the same state of the warm kernel's random generators.
 _RESEED = """
 __import__("random").seed()
 if "numpy.random" in __import__("sys").modules: __import__("numpy").random.seed()
@@ -49,11 +49,11 @@ class Context:
 
     @property
     def pid(self) -> int | None:
-        """Of its kernel."""
+        """The pid of the context's kernel, if it has one."""
         return getattr(self._manager and self._manager.provisioner, "pid", None)
 
     def forget_kernel(self) -> None:
-        """It is replaced before the next cell."""
+        """Disconnect from the kernel, so that it is replaced before the next cell."""
         self._close_link()
 
     async def start(self) -> None:
@@ -61,7 +61,7 @@ class Context:
             await self._ensure_started()
 
     async def stop(self) -> None:
-        """Ends a running cell too. The next one starts a new kernel."""
+        """Shut the kernel down, ending any running cell. The next cell starts a new kernel."""
         manager, self._manager = self._manager, None
         if manager and manager.has_kernel:
             await manager.shutdown_kernel(now=True)
@@ -130,7 +130,7 @@ class Context:
             link.close()
 
     async def _prepare(self, overrides: dict[str, str]) -> None:
-        """Bring the kernel's variables up to date. It may be older than its sandbox."""
+        """Update the kernel's environment variables. The kernel may predate its sandbox."""
         identity, assign = _identity(), LANGUAGES[self._kernel].assign
         wanted = {**_INHERITED, **identity["variables"], **overrides}
         changed = {name for name, _ in self._variables.items() ^ wanted.items()}
@@ -168,7 +168,10 @@ class Context:
                 interrupting.cancel()
 
     async def _interrupt(self) -> None:
-        """A cell that ignores interrupts would block its context for good, so its kernel goes."""
+        """Interrupt the running cell, and stop the kernel if several tries have no effect.
+
+        A cell that ignores interrupts would otherwise block its context for good.
+        """
         for _ in range(4):
             if self._manager and self._manager.has_kernel:
                 await self._manager.interrupt_kernel()

@@ -10,7 +10,8 @@ from .languages import LANGUAGES
 _OPTIONS = [
     *("--allow-root", "--no-browser", "--port=8888", "--ServerApp.port_retries=0"),
     "--ServerApp.root_dir=/home/user",
-    # It listens on loopback, and from outside the host demands the sandbox's token.
+    # Jupyter needs no token of its own: it listens on loopback, and requests from outside must show
+    # the sandbox's token to the host.
     *("--IdentityProvider.token=", "--ServerApp.disable_check_xsrf=True"),
     *("--ServerApp.allow_origin=*", "--ServerApp.allow_remote_access=True"),
 ]
@@ -27,7 +28,8 @@ def _add_kernels() -> None:
 
 if __name__ == "__main__":
     _add_kernels()
-    # jsonschema would check IRIs with this, whose import takes two thirds of the server's start.
+    # Keep jsonschema from importing this IRI checker, which takes two thirds of the start-up time.
     sys.modules["rfc3987_syntax"] = None  # type: ignore[assignment]
-    sys.argv[1:] = _OPTIONS  # The unit's `server` is there for `pgrep -f "jupyter server"`.
+    # The systemd unit passes `server` only so that `pgrep -f "jupyter server"` matches.
+    sys.argv[1:] = _OPTIONS
     runpy.run_module("jupyter_server", run_name="__main__")

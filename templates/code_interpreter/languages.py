@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ALIASES = {"js": "javascript", "ts": "typescript"}
-# Modules are found without touching the kernel's own path or variables.
+# Runs one of our modules without setting PYTHONPATH or reordering the kernel's own path.
 _RUN = (
     f"import runpy, sys; sys.path.append({str(Path(__file__).parents[1])!r});"
     "runpy.run_module('code_interpreter.' + sys.argv.pop(1), run_name='__main__')"
@@ -17,7 +17,10 @@ _RUN = (
 
 
 class Language(NamedTuple):
-    """`assign` gives code that sets a variable, or removes it if the value is None."""
+    """How to start a language's kernel, and how to set an environment variable in it.
+
+    `assign` returns code that sets the variable, or removes it if the value is None.
+    """
 
     argv: list[str]
     assign: Callable[[str, str | None], str]
@@ -35,7 +38,7 @@ def _javascript(name: str, value: str | None) -> str:
 
 def _bash(name: str, value: str | None) -> str:
     if not (name.isascii() and name.isidentifier()):
-        return ":"  # A shell has no such variables.
+        return ":"  # A shell variable cannot have this name.
     if value is None:
         return f"unset {name}"
     # Escaped and in short lines, since the kernel types it into a terminal.

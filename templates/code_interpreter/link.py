@@ -1,4 +1,4 @@
-"""A ready kernel's messages, straight from its sockets.
+"""Exchanges messages with a running kernel directly over its sockets.
 
 jupyter_client's own calls parse every date and make several futures for each message, which takes
 nearly as long as the kernel does to run a small cell.
@@ -17,7 +17,10 @@ _MESSAGES_PER_TURN = 16
 
 
 class Link:
-    """Takes over a jupyter_client client, which must not be used afterwards."""
+    """A connection to a kernel.
+
+    It takes over a jupyter_client client, which must not be used afterwards.
+    """
 
     def __init__(self, client: Any) -> None:
         self._client, self._session = client, client.session
@@ -36,9 +39,9 @@ class Link:
         self._client.stop_channels()
 
     def execute(self, code: str, *, silent: bool, history: bool) -> bytes:
-        """Return the request's id."""
+        """Send `code` to the kernel, and return the request's id."""
         with contextlib.suppress(zmq.Again):
-            while True:  # Replies repeat what was published.
+            while True:  # Discard old replies: they only repeat what the kernel published.
                 self._shell.recv(zmq.NOBLOCK)
         request, session = uuid.uuid4().hex, self._session
         content = {"code": code, "silent": silent, "store_history": history}
@@ -67,7 +70,7 @@ class Link:
         return bool(int(self._published.getsockopt(zmq.EVENTS)) & zmq.POLLIN.value)
 
     def _on_stirred(self) -> None:
-        if self._has_message():  # Asking also quiets the descriptor.
+        if self._has_message():  # Reading zmq.EVENTS also resets the descriptor.
             self._stirred.set()
 
     async def _await_message(self, timeout_s: float) -> bool:

@@ -1,4 +1,4 @@
-"""Jupyter's messages, as the lines that E2B's clients read."""
+"""Translates Jupyter's messages into the lines that E2B's clients read."""
 
 import re
 import time

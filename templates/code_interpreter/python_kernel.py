@@ -16,7 +16,10 @@ from IPython.display import display
 
 
 def extras(value: object) -> dict[str, object]:
-    """What cannot be made into JSON is left out, and the value's other forms still arrive."""
+    """Return the extra representations of `value`, by MIME type.
+
+    Any that cannot be made into JSON is left out, and the value's other forms still arrive.
+    """
     pandas, figures = sys.modules.get("pandas"), sys.modules.get("matplotlib.figure")
     with contextlib.suppress(Exception):
         if isinstance(value, list | dict):
@@ -69,7 +72,7 @@ def _show_saved_images(module: ModuleType) -> None:
 
 
 class _PillowHook(importlib.abc.MetaPathFinder):
-    """Changes Pillow when it is first imported, so that a kernel need not load it to start."""
+    """Patches Pillow when it is first imported, so that a kernel need not load it to start."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> Any:
         spec = importlib.machinery.PathFinder.find_spec(name, path) if name == "PIL.Image" else None

@@ -29,7 +29,7 @@ _STRIP_TYPES = [
     "--loader=ts",
     '--tsconfig-raw={"compilerOptions":{"verbatimModuleSyntax":true}}',
 ]
-# Loads what a first table and a first plot would, and leaves no name behind.
+# Loads all that a user's first table and first plot would load, and leaves no name defined.
 _WARM_UP = """
 def _warm_up():
     import io, numpy.random, pandas, matplotlib.pyplot as plt
@@ -157,11 +157,11 @@ class Restart(Handler):
 class Execute(Handler):
     def initialize(self) -> None:
         self._abandoned = asyncio.Event()
-        self._flushing = asyncio.Lock()  # Of two flushes at once, only the later ever returns.
+        self._flushing = asyncio.Lock()  # If two flushes overlap, the earlier one never returns.
         self._streaming: asyncio.Task[None] | None = None
 
     def on_connection_close(self) -> None:
-        self._abandoned.set()  # The only way in which a client asks for an interrupt.
+        self._abandoned.set()  # Closing the connection is a client's only way to interrupt a cell.
 
     async def post(self) -> None:
         body = self.body(code=str, context_id=str, language=str, env_vars=dict)
@@ -203,8 +203,9 @@ class Execute(Handler):
 
     async def _emit(self, line: outputs.Line) -> None:
         if not self._abandoned.is_set():
-            self.write(json.dumps(line) + "\n")  # In ASCII: clients also split on U+0085.
-            # In a short cell, these two wait for a later line, to save a packet each.
+            # Escaped to ASCII, since clients also split lines on U+0085.
+            self.write(json.dumps(line) + "\n")
+            # In a short cell, these two kinds of line go out with a later one, to save packets.
             can_wait = line["type"] == "number_of_executions" or line.get("is_main_result")
             if self._streaming or not can_wait:
                 await self._flush()

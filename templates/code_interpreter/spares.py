@@ -1,4 +1,4 @@
-"""The kernels that are slow to start wait, frozen, in the template's memory for their first use."""
+"""Keeps kernels that are slow to start frozen in the template's memory until their first use."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,7 @@ from typing import NamedTuple
 from .context import Context, ignore, sandbox_variables
 
 _FIRST_CELLS = {"java": 'System.out.print("a" + 1);', "r": "1"}
-_LEAST_MEMORY_BYTES = 1900 * 2**20  # They take about 250 MiB.
+_LEAST_MEMORY_BYTES = 1900 * 2**20  # The spare kernels take about 250 MiB.
 # A running kernel would not notice a change in these.
 _READ_AT_START = (
     *("CLASSPATH", "JAVA_", "_JAVA_", "JDK_", "R_"),
@@ -51,7 +51,7 @@ def new_context(language: str, cwd: str) -> Context:
         return Context(language, cwd)
     del _spares[language]
     with contextlib.suppress(OSError):
-        # One that was killed has no program, even before it is reaped.
+        # A killed process has no `exe` link, even before it is reaped.
         alive = all(os.readlink(f"/proc/{pid}/exe") for pid in spare.pids)
         if alive and spare.surroundings == _surroundings():
             _signal(spare, signal.SIGCONT, oom_score_adj=0)

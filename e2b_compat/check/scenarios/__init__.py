@@ -1,4 +1,4 @@
-"""Each scenario is named for its module and function. It expects what E2B documents."""
+"""The scenarios, each named for its module and function. They expect what E2B documents."""
 
 from e2b_compat.check.scenarios import (
     commands,

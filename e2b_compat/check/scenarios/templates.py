@@ -7,7 +7,8 @@ from e2b_compat.check.trial import Trial, expect, output, raising, sdk
 
 
 def build(trial: Trial) -> None:
-    templates, delete = sdk("Template"), sdk("Sandbox.delete_snapshot")  # It takes either kind.
+    # `delete_snapshot` deletes templates too.
+    templates, delete = sdk("Template"), sdk("Sandbox.delete_snapshot")
     context = Path(trial.enter_context(tempfile.TemporaryDirectory()))
     (context / "copied").write_text("text")
     template = (

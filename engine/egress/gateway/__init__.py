@@ -1,1 +1,1 @@
-"""Code that runs in the gateway: unprivileged, and parsing what guests send."""
+"""The code of the gateway process, which is unprivileged because it parses what guests send."""

@@ -1,4 +1,7 @@
-"""Answers a guest's DNS, wherever it was addressed. No packet of the guest's is passed on."""
+"""Answers a guest's DNS queries, whichever server they name.
+
+The guest's own packets are never forwarded.
+"""
 
 import time
 
@@ -25,7 +28,10 @@ _OTHER_TYPES = {
 
 
 def parse_query(packet: bytes) -> tuple[dns.message.Message, str | None] | None:
-    """Return a plain query and its name, if it has a usable one. Anything else is dropped."""
+    """Parse a plain query, and return it with its name, or with None if the name is unusable.
+
+    Return None for any other packet, which is then dropped.
+    """
     if len(packet) > MAX_QUERY_BYTES or packet[4:6] != b"\0\1":
         return None
     try:
@@ -80,7 +86,7 @@ def _judge(tenant: Tenant, name: str | None, is_open: bool) -> str:
 async def _look_up(
     tenant: Tenant, name: str, question: dns.rrset.RRset, open_resolvers: list[str] | None
 ) -> list[dns.rrset.RRset] | None:
-    """None means that the name does not exist."""
+    """Return the records that answer `question`, or None if the name does not exist."""
     policy = tenant.policy
     if question.rdtype == RdataType.A:
         found = await tenant.addresses(name, open_resolvers or policy.resolvers)

@@ -18,13 +18,13 @@ _ACCESS_DENIED_ALERT = bytes([21, 3, 3, 0, 2, 2, 49])
 
 
 async def serve_flow(route: Route, guest: socket.socket) -> None:
-    """The caller closes `guest`."""
+    """Carry or refuse one connection from a guest. The caller closes `guest`."""
     with contextlib.suppress(OSError, EOFError):
         if route.port == _DNS_PORT:
             await _serve_dns(route, guest)
             return
         presented = None
-        # A denied request on port 80 is also waited for, so that it can be told why.
+        # On port 80, wait for the request even if it is denied, so that the reply can say why.
         denied = route.tenant.policy.judge(route.address, route.port, None).mode is Mode.DENY
         if route.tenant.policy.name_matters(route.address, route.port) or (
             denied and route.port == HTTP
@@ -68,7 +68,8 @@ async def _splice(
     route: Route, guest: socket.socket, upstream: socket.socket, *, named: bool
 ) -> None:
     async def upward() -> None:
-        if not named and route.port in _SNIFFERS:  # A later policy may turn on the name.
+        # Learn the name anyway: a later policy may depend on it.
+        if not named and route.port in _SNIFFERS:
             await readable(guest)
             route.name = (await sockets.peek(guest, _SNIFFERS[route.port])).name
             if (
@@ -105,7 +106,8 @@ async def _serve_dns(route: Route, guest: socket.socket) -> None:
     while True:
         async with asyncio.timeout(_DNS_IDLE_S):
             packet = await read(int.from_bytes(await read(2)))
-        await route.tenant.handshakes.wait()  # The tap's packet limit does not count these.
+        # The tap's packet limit does not count queries over TCP.
+        await route.tenant.handshakes.wait()
         reply = await dns_service.answer(route.tenant, packet, route.address, 65535)
         if reply is None:
             return

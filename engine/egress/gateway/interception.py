@@ -69,7 +69,7 @@ async def intercept(route: Route, sock: socket.socket) -> None:
 
 
 class _Session:
-    """Its upstream connection is its own, and is never shared."""
+    """Relays one guest connection's requests. Its upstream connection is never shared."""
 
     def __init__(self, route: Route, name: str, guest: Stream) -> None:
         self._route, self._name, self._guest = route, name, guest
@@ -123,9 +123,8 @@ class _Session:
         if self._parser.http.they_are_waiting_for_100_continue:
             await self._to_guest(h11.InformationalResponse(status_code=100, headers=[]))
 
-        sending = asyncio.create_task(
-            self._send_body(upstream)
-        )  # The reply may come before it ends.
+        # The body is sent in a task, since the reply may come before the body ends.
+        sending = asyncio.create_task(self._send_body(upstream))
         receiving = asyncio.create_task(
             self._relay_response(request, upstream, Masker(secrets), bool(secrets))
         )
@@ -148,7 +147,10 @@ class _Session:
         return set(self._parser.http.states.values()) == {h11.DONE}
 
     async def _unless_guest_leaves(self, receiving: asyncio.Task[bool]) -> bool:
-        """A silent origin must not keep the flow of a client that has gone."""
+        """Wait for `receiving`, but raise if the guest disconnects first.
+
+        Otherwise a silent origin would keep the flow open after its client has gone.
+        """
         while not (await asyncio.wait([receiving], timeout=1))[0]:
             if self._guest.lost:
                 raise ConnectionResetError
@@ -187,7 +189,7 @@ class _Session:
         while True:
             event = await self._from_guest()
             is_data = isinstance(event, h11.Data)
-            try:  # Chunk extensions and trailers stay behind.
+            try:  # Chunk extensions and trailers are not forwarded.
                 await upstream.write(
                     self._client.send(h11.Data(event.data) if is_data else h11.EndOfMessage())
                 )
@@ -199,7 +201,7 @@ class _Session:
     async def _relay_response(
         self, request: h11.Request, upstream: Stream, masker: Masker, guarded: bool
     ) -> bool:
-        """Return whether the connection has become a WebSocket."""
+        """Relay the response to the guest, and return whether the connection became a WebSocket."""
         try:
             while (head := await self._from_upstream(upstream)).status_code < 200:
                 if head.status_code == 101:

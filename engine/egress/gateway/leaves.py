@@ -19,9 +19,11 @@ def for_guest(authority: bytes, name: str) -> ssl.SSLContext:
 @functools.lru_cache(maxsize=1024)
 def _mint(authority: bytes, name: str, _day: int) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.num_tickets = 0  # They can hang a client that reads and writes from two threads.
+    # Session tickets can hang a client that reads and writes from two threads.
+    context.num_tickets = 0
     context.set_alpn_protocols(["http/1.1"])
-    with tempfile.NamedTemporaryFile(dir="/tmp") as file:  # The gateway's own, in memory.
+    # The gateway's /tmp is private, and in memory.
+    with tempfile.NamedTemporaryFile(dir="/tmp") as file:
         file.write(certificates.issue_certificate(authority, name, _LEAF_DAYS))
         file.flush()
         context.load_cert_chain(file.name)
@@ -30,7 +32,10 @@ def _mint(authority: bytes, name: str, _day: int) -> ssl.SSLContext:
 
 @functools.cache
 def for_upstream() -> ssl.SSLContext:
-    """First called while the host's files are still in reach."""
+    """Return the TLS context for upstream connections, which trusts the host's CAs.
+
+    The gateway must first call this while it can still read the host's files.
+    """
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.hostname_checks_common_name = False
     context.set_alpn_protocols(["http/1.1"])

@@ -24,7 +24,10 @@ class Bucket:
 
 
 class NameBudget:
-    """Each new name under a wildcard can carry data to a name server, so their number is capped."""
+    """Caps how many different names a sandbox may use under wildcards in each period.
+
+    Each new name can carry data out to a name server.
+    """
 
     def __init__(self, most: int, per_s: float) -> None:
         self._most, self._per_s = most, per_s

@@ -1,4 +1,7 @@
-"""Hides injected secrets that a server echoes, at equal length and however the bytes are split."""
+"""Masks injected secrets that a server echoes back.
+
+A mask is as long as its secret, and a secret is found even if it is split between reads.
+"""
 
 from collections.abc import Iterable
 
@@ -13,7 +16,7 @@ class Masker:
         return self._mask(data, data)
 
     def feed(self, data: bytes) -> bytes:
-        """Return what can be released.
+        """Take more of the body, and return the masked bytes that are safe to send on.
 
         The tail of an unfinished line is always held back. Holding only what looks like a secret's
         start would let a guest guess the secret from the timing.

@@ -22,7 +22,10 @@ class Refused(Exception):
 
 
 class RequestParser:
-    """One request and its response. h11 alone would accept bare line feeds and folded headers."""
+    """Parses one request strictly, and holds the h11 state for its response.
+
+    h11 alone would accept bare line feeds and folded headers.
+    """
 
     def __init__(self) -> None:
         self.http = h11.Connection(h11.SERVER, MAX_HEAD_BYTES)
@@ -48,7 +51,7 @@ class RequestParser:
             raise self._refusal
         try:
             return self.http.next_event()
-        except h11.RemoteProtocolError:  # Its message may quote a header.
+        except h11.RemoteProtocolError:  # h11's message may quote a header, so it is not passed on.
             raise Refused(400, "malformed_request", "the request is not valid HTTP/1.1") from None
 
 
@@ -112,7 +115,7 @@ def upstream_headers(
     if injections and request.method.upper() in (b"TRACE", b"TRACK"):
         raise Refused(403, "trace", "TRACE would echo the injected headers")
     replaced = {b"host", *(injection.header.lower().encode() for injection in injections)}
-    if used:  # A compressed reply could not be searched for them.
+    if used:  # A compressed reply could not be searched for the secrets.
         replaced.add(b"accept-encoding")
         added.append((b"Accept-Encoding", b"identity"))
     if b"transfer-encoding" in sent:

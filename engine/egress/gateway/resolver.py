@@ -1,4 +1,4 @@
-"""Looks names up, in queries that carry nothing of a guest's but the name and the type."""
+"""Looks up names with new queries, which copy only the name and the type from a guest's."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ class LookupFailed(Exception):
 async def query(
     name: str, kind: dns.rdatatype.RdataType, resolvers: list[str]
 ) -> dns.message.QueryMessage:
-    """Return an answer or a denial that the name exists, from the first resolver that has one."""
+    """Ask each resolver in turn, and return the first reply that is an answer or NXDOMAIN."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_TOTAL_TIMEOUT_S):
             for resolver in resolvers * 2:

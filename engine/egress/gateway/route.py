@@ -1,4 +1,4 @@
-"""Where one connection is going, and whether it still may."""
+"""Tracks where one connection is going, and whether the policy still allows it."""
 
 import asyncio
 import socket
@@ -29,7 +29,7 @@ class Route:
         return self.verdict
 
     def revoked(self) -> bool:
-        """Whether today's policy would refuse it, or carry it another way."""
+        """Return whether the current policy would refuse the connection, or carry it otherwise."""
         if self.verdict is None or self.verdict.mode is Mode.DENY:
             return False
         policy = self.tenant.policy

@@ -57,7 +57,7 @@ def sniff_http(data: bytes) -> Presented | None:
 
 
 def authority_name(authority: bytes, port: int) -> str | None:
-    """The name in a Host header or a URL, unless it gives a port other than `port`."""
+    """Return the name in a Host header or URL, or None if it is invalid or has another port."""
     return canonical(authority.decode("latin-1").removesuffix(f":{port}"))
 
 

@@ -16,7 +16,7 @@ READ_BYTES = 128 * 1024
 _SNIFF_TIMEOUT_S = 10
 _CLOSE_TIMEOUT_S = 60
 _PIPE_BYTES = 512 * 1024
-_pipes = asyncio.Semaphore(32)  # Flows beyond that copy.
+_pipes = asyncio.Semaphore(32)  # Flows that get no pipe copy through user space.
 
 
 def prepare(sock: socket.socket) -> socket.socket:
@@ -29,7 +29,7 @@ def prepare(sock: socket.socket) -> socket.socket:
 
 
 def end_gently(sock: socket.socket) -> None:
-    """Let its close deliver what is unsent."""
+    """Make closing `sock` deliver any unsent data, instead of resetting the connection."""
     with contextlib.suppress(OSError):
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 0, 0))
 
@@ -46,7 +46,7 @@ async def peek(sock: socket.socket, sniff: Callable[[bytes], Presented | None]) 
                 await readable(sock)
                 earlier, seen = seen, sock.recv(MAX_HEAD_BYTES, socket.MSG_PEEK)
                 buffering.note("peeked", 2 * len(seen))
-                if seen == earlier:  # It has closed its side.
+                if seen == earlier:  # The peer has closed its side.
                     return Presented()
             return presented
     except TimeoutError:
@@ -56,7 +56,7 @@ async def peek(sock: socket.socket, sniff: Callable[[bytes], Presented | None]) 
 
 
 async def copy(source: socket.socket, sink: socket.socket) -> None:
-    """Copy one direction, and pass on its end alone."""
+    """Copy from `source` to `sink`. At the end of the data, close only that direction of `sink`."""
     loop, direction = asyncio.get_running_loop(), f"to {sink.fileno()}"
     while data := await loop.sock_recv(source, READ_BYTES):
         buffering.note(direction, len(data))
@@ -88,7 +88,7 @@ async def _splice_backlog(source: socket.socket, sink: socket.socket) -> None:
 
 
 class MeteredReader(asyncio.StreamReader):
-    """Charges its flow for what arrives, which fills buffers whether or not anything reads it."""
+    """A reader that charges arriving data to its flow, since unread data fills buffers too."""
 
     def __init__(self, direction: str) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""One sandbox, as the gateway's DNS service and flows share it."""
+"""The state of one sandbox that the gateway's DNS service and TCP flows share."""
 
 import asyncio
 import time
@@ -36,7 +36,7 @@ class Tenant:
             return await resolver.addresses(name, resolvers)
 
     def audit(self, decision: Decision) -> None:
-        """Past its rate, a sandbox's decisions are only counted."""
+        """Report a decision to the server. Decisions over the rate limit are only counted."""
         if self._reports.take() and self._report(decision):
             return
         if not self._unreported:

@@ -69,7 +69,8 @@ class Bases:
                 await asyncio.sleep(0.5)
         build = source.build
         with self._catalog.using(source):
-            if source.template.owner == BUILT_IN:  # Its bare disk lacks the furnishing.
+            # A built-in template's bare disk lacks what its BootSetup adds.
+            if source.template.owner == BUILT_IN:
                 stack.top = await self.booter.checkpoint(source, build.shape)
             else:
                 stack.top = await vm.store.load(build.checkpoint_id, vm.owner, disk_only=True)
@@ -78,7 +79,7 @@ class Bases:
         stack.furnishing = BootSetup(warm_up=build.furnishing.warm_up)
 
     async def _lay_image(self, stack: Stack, image: Image) -> dict[str, str]:
-        """Return the image's variables."""
+        """Put the image on the stack, pulling it unless it is cached, and return its variables."""
         vm = stack.vm
 
         async def pull(*, only_check: bool = False) -> build_tasks.Outcome:
@@ -101,7 +102,7 @@ class Bases:
 
         layer, cached = await stack.push((image.name, bool(image.login)), pull, first=True)
         if cached:
-            if image.login:  # They may no longer be good.
+            if image.login:  # The credentials may no longer be valid.
                 await pull(only_check=True)
             vm.transcript.say("CACHED: the image, as it was when it was pulled")
         await vm.stop()  # None of the image's code runs in a VM that has seen credentials.
@@ -125,11 +126,14 @@ class Bases:
             gained_systemd = not await scripts.run(guest, _HAS_IDLE_SYSTEMD, transcript)
 
         await stack.push((trusted, guest_trust.INSTALL, image.user, image.setup), work)
-        if gained_systemd:  # The steps may use it.
+        if gained_systemd:  # Boot again with systemd, since the steps may use it.
             await stack.vm.stop()
 
     def _trusted(self) -> str:
-        """What the host trusts, and the CA of the names that the gateway intercepts. Blocks."""
+        """Return the host's trusted CAs and the gateway's CA as one PEM bundle.
+
+        This call blocks.
+        """
         hosts = map(ssl.DER_cert_to_PEM_cert, for_upstream().get_ca_certs(binary_form=True))
         return "".join(hosts) + public_part(self._authorities.pem(self._authorities.current))
 

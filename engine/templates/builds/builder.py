@@ -1,4 +1,4 @@
-"""Has the builder inside a guest do one task."""
+"""Runs one task of `envd.builder` inside a guest."""
 
 import asyncio
 import contextlib
@@ -42,7 +42,8 @@ async def perform(
 
 async def _feed(guest: Guest, pid: int, task: build_tasks.Task, archive: Path | None) -> None:
     process = wire.Selector(pid)
-    with contextlib.suppress(GuestRefusal):  # It has stopped reading, and its outcome says why.
+    # The builder has stopped reading, and its outcome says why.
+    with contextlib.suppress(GuestRefusal):
         try:
             await guest.call(wire.WriteInput(process, msgspec.json.encode(task) + b"\n"), wire.Done)
             if archive:

@@ -35,14 +35,18 @@ class BuildCache:
         uploads.mkdir(mode=0o700, exist_ok=True)
         self._drafts.mkdir(mode=0o700)
         self._needed: collections.Counter[Path] = collections.Counter()
-        # The rest wait, since an SDK may send all of a template's uploads at once.
+        # Uploads over the limit wait rather than fail, since an SDK may send all of a template's
+        # uploads at once.
         self._receiving = collections.defaultdict[str, asyncio.Semaphore](
             lambda: asyncio.Semaphore(MAX_CONCURRENT_UPLOADS)
         )
         self._changing = asyncio.Lock()
 
     async def find(self, key: str) -> tuple[Layer, Checkpoint] | None:
-        """The caller pins the checkpoint before it next waits."""
+        """Return the cached layer for `key` and its checkpoint, if they are usable.
+
+        The caller must pin the checkpoint before its next `await`.
+        """
         if layer := self._layers.rows.get(key):
             with contextlib.suppress(CheckpointUnusable), self._store.pinned(layer.checkpoint_id):
                 return layer, await self._store.load(layer.checkpoint_id, layer.owner)
@@ -53,7 +57,10 @@ class BuildCache:
             await self._layers.put(layer)
 
     async def touch(self, keys: Iterable[str]) -> None:
-        """Give one build's layers one time, so that none is evicted before those above it."""
+        """Mark a build's layers as used.
+
+        They all get the same time, so that none is evicted before the layers above it.
+        """
         async with self._changing:
             rows, now = self._layers.rows, time.time()
             await self._layers.put(
@@ -61,7 +68,10 @@ class BuildCache:
             )
 
     async def trim(self, *, everything: bool = False) -> int:
-        """Evict what was used longest ago, but no upload that a build needs. Return its size."""
+        """Evict the least recently used entries until the cache fits, and return the bytes freed.
+
+        An upload that a build needs is never evicted.
+        """
         async with self._changing:
             entries: list[tuple[float, int, int, Path | str]] = [
                 (each.used_at, -each.depth, each.added_bytes, each.id)
@@ -90,7 +100,10 @@ class BuildCache:
         return sum(sizes) + sum(each.added_bytes for each in layers)
 
     def upload(self, owner: str, label: str) -> Path:
-        """The label is the client's word for the content, so it counts only within its team."""
+        """Return the path of a team's upload.
+
+        The client chooses the label and nothing verifies it, so it counts only within that team.
+        """
         return self._uploads / f"{owner}.{hashlib.sha256(label.encode()).hexdigest()}"
 
     @contextlib.contextmanager
@@ -104,9 +117,12 @@ class BuildCache:
             self._needed -= collections.Counter([upload])
 
     async def receive(self, upload: Path, size: int, content: AsyncIterable[bytes]) -> None:
-        """Store all of it or nothing. `size` is 0 if unknown. The host never looks inside."""
+        """Store an upload whole or not at all.
+
+        `size` is 0 if it is unknown. The host never looks inside the upload.
+        """
         _require_within_limit(size)
-        # No space is held for what has yet to arrive, since it may never.
+        # No space is held for data that has yet to arrive, since it may never come.
         self._store.space.require(size // 2**20)
         draft = self._drafts / secrets.token_hex(10)
         async with self._receiving[upload.stem]:

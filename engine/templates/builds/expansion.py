@@ -1,4 +1,4 @@
-"""Substitutes variables as a Dockerfile does. Nothing runs, and what is no substitution stays."""
+"""Substitutes variables as a Dockerfile does. Nothing is run, and other text stays as it is."""
 
 import re
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from engine.errors import InvalidRequest
 MAX_VARIABLE_BYTES = 128 * 1024 - 2  # The kernel's limit, less "=" and NUL.
 _MAX_WORK = 4_000_000  # Characters copied or compared for one step.
 _MAX_PATTERN_CHARS = 1000
-_PATTERN_COST = 1000  # To compile it, for each of its characters.
+_PATTERN_COST = 1000  # The work charged for compiling each character of a pattern.
 _NAME = "[A-Za-z_][A-Za-z0-9_]*+"
 _TOKEN = re.compile(
     rf"\$(?P<bare>{_NAME})|\$\{{(?P<name>{_NAME})(?P<operator>\}}|:?[-+?]|##?|%%?|//?)"
@@ -38,7 +38,7 @@ class _Open:
 
 
 class Expander:
-    """For the fields of one step, which share a limit on the work."""
+    """Expands variables in the fields of one step, which share one limit on the work done."""
 
     def __init__(self, variables: Mapping[str, str]) -> None:
         self._variables = variables
@@ -60,7 +60,7 @@ class Expander:
             elif piece == "\\$" or (top.name and piece in ("\\}", "\\/")):
                 piece = piece[1]
             elif piece == "\\\\" and not top.in_pattern:
-                piece, position = "\\", position - 1  # The second may escape a dollar.
+                piece, position = "\\", position - 1  # The second backslash may escape a dollar.
             self._spend(len(piece))
             stack[-1].parts.append(piece)
         unclosed = (["${", each.name, each.operator, *each.parts] for each in stack[1:])
@@ -125,7 +125,10 @@ def _without_prefix(value: str, pattern: list[str], longest: bool) -> str:
 
 
 def _compile(pattern: list[str], *, longest: bool, skipping: bool) -> re.Pattern[str]:
-    """Each part between stars but the last takes its first match for good, so none backtracks."""
+    """Compile a shell pattern into a regular expression.
+
+    Each part between stars, except the last, commits to its first match, so it never backtracks.
+    """
     parts = [""]
     for each in pattern:
         if each == "*":

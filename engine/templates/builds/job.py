@@ -26,9 +26,10 @@ class Job:
         self.record, self.log = record, BuildLog()
         self.queued: asyncio.Task[object] | None = None
         self.vm: BuildVm | None = None
-        self.started_with: str | None = None  # The key that makes a repeated start harmless.
+        # The idempotency key of the request that started the job.
+        self.started_with: str | None = None
         self.cancelled: str | None = None
-        self.stirred = asyncio.Event()  # It was started or cancelled.
+        self.stirred = asyncio.Event()  # Set when the job is started or cancelled.
         self.plan: BuildPlan | None = None
         self.holds = contextlib.ExitStack()
         self._held: set[Path] = set()

@@ -1,4 +1,4 @@
-"""A build's log. Clients count its entries, so none is ever taken back."""
+"""A build's log. Clients keep their place by counting entries, so no entry is ever removed."""
 
 import time
 from collections.abc import Sequence

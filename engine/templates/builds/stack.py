@@ -18,7 +18,7 @@ Work = Callable[[], Awaitable[Outcome | None]]
 
 
 class Stack:
-    """`top` and `environment` are as the steps so far have left them."""
+    """The layers of a build so far. `top` and `environment` are as the last step left them."""
 
     top: Checkpoint
 
@@ -28,8 +28,11 @@ class Stack:
         self.keys: list[str] = []
 
     async def guest(self) -> Guest:
-        """A VM is booted only for the first step that is not cached, and serves the rest."""
-        # Its own variables are none, since the steps' own change as they go.
+        """Return a guest whose disk is the top layer.
+
+        A VM is started only for the first step that is not cached, and serves the later steps too.
+        """
+        # The VM gets no variables: each step passes its own, since they change during the build.
         bare = Environment(authority=self.environment.authority)
         is_booted = self.top.has_memory and self.top.manifest.shape == self.shape
         boot_as = None if is_booted else self.shape
@@ -38,7 +41,10 @@ class Stack:
     async def push(
         self, inputs: object, work: Work, *, first: bool = False, memory: bool = False
     ) -> tuple[Layer, bool]:
-        """Put the layer that `work` makes on top. Also return whether it was cached."""
+        """Add a layer from the cache, or else by running `work`.
+
+        Return the layer, and whether it was cached.
+        """
         self.vm.require_wanted()
         below = None if first else self.top
         described = (self.vm.owner, below and below.id, inputs)

@@ -25,7 +25,8 @@ from engine.templates.builds.plans import (
 from engine.templates.builds.stack import Stack
 from envd import build_tasks, wire
 
-_METADATA_SHARE = 1 / 16  # Of a disk's growth, generously.
+# A generous estimate of how much of a disk's growth goes to filesystem metadata.
+_METADATA_SHARE = 1 / 16
 
 
 async def apply(stack: Stack, action: Action) -> None:
@@ -66,7 +67,7 @@ def _expanded(action: Action, environment: Environment) -> Action:
         case CopyFiles():  # The client has already found the source's files.
             destination, owner = expand(action.destination), expand(action.owner)
             return replace(action, destination=destination, owner=owner)
-    return action  # A command's shell does its own.
+    return action  # A command's shell expands its variables itself.
 
 
 async def _perform(
@@ -119,7 +120,7 @@ async def _copy(stack: Stack, action: CopyFiles) -> None:
 
 
 async def make_room(stack: Stack, free_mib: int) -> None:
-    """Grow the disk, if it has less than this free."""
+    """Grow the disk if it has less than `free_mib` free."""
     vm = stack.vm
 
     async def work() -> None:

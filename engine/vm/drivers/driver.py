@@ -21,7 +21,9 @@ SAVE_TIMEOUT_S = 600
 
 
 class Driver(Protocol):
-    """Drivers keep no state, so they can also drive a VMM that an earlier server started.
+    """Boots, restores, freezes and saves the VMs of one kind of VMM.
+
+    Drivers keep no state, so they can also drive a VMM that an earlier server started.
 
     Before `boot` or `restore`, the jail holds the disk and runtime drive under their names in a
     checkpoint, and before `boot` the kernel and initramfs too. The enclosure's `parts` directory
@@ -32,10 +34,10 @@ class Driver(Protocol):
     emulated: bool
     polls_when_frozen: bool
     own_mib: int  # What the VMM itself needs, besides the guest's memory and its page tables.
-    overhead_mib: int  # That, and room for the page cache of its disk.
-    routine_log_lines: tuple[str, ...]  # How those begin that report nothing wrong.
-    failed_write: bytes  # What its log says when a write to the disk has failed.
-    waits_for_room: bool  # Whether it then stops, and writes again when thawed.
+    overhead_mib: int  # `own_mib`, plus room for the page cache of the VM's disk.
+    routine_log_lines: tuple[str, ...]  # Prefixes of the log lines that report nothing wrong.
+    failed_write: bytes  # What the VMM logs when a write to the disk has failed.
+    waits_for_room: bool  # Whether the VMM stops after a failed write, and retries when thawed.
 
     def jail(self, directory: Path) -> Path: ...
 
@@ -48,18 +50,18 @@ class Driver(Protocol):
     ) -> None: ...
 
     async def limit(self, enclosure: Enclosure, throughput: Throughput) -> None:
-        """Replace the limits that it has."""
+        """Replace the VM's throughput limits."""
 
     async def freeze(self, enclosure: Enclosure) -> None: ...
 
     async def thaw(self, enclosure: Enclosure) -> None:
-        """Does nothing to a VM that is running."""
+        """Let a frozen VM run again. This does nothing to a VM that is running."""
 
     async def save(
         self, enclosure: Enclosure, shape: Shape, base: Path | None, draft: Path
     ) -> None:
         """Write a frozen VM's state and memory files into `draft`.
 
-        `base` is its memory as of its last save, restore or boot. Only changes are written, onto a
-        clone of it; without it, all memory is.
+        `base` is the VM's memory as of its last save, restore or boot. Only the changes are
+        written, onto a clone of `base`. Without `base`, all memory is written.
         """

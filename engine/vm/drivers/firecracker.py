@@ -71,7 +71,8 @@ class Firecracker:
         assert checkpoint.manifest.platform
         body = load_request(checkpoint.manifest.platform.vmm_version)
         await _request(enclosure, "PUT", "/snapshot/load", body)
-        await self.limit(enclosure, throughput)  # A snapshot has those of its day.
+        # A snapshot keeps the limits that it was saved with.
+        await self.limit(enclosure, throughput)
 
     async def limit(self, enclosure: Enclosure, throughput: Throughput) -> None:
         for path, body in limit_requests(throughput):
@@ -81,7 +82,8 @@ class Firecracker:
         await _request(enclosure, "PATCH", "/vm", {"state": "Paused"})
 
     async def thaw(self, enclosure: Enclosure) -> None:
-        # It serves one request at a time, and may still be on a save that a dead server asked for.
+        # Firecracker serves one request at a time, and may still be busy with a save that a dead
+        # server asked for.
         await _request(enclosure, "PATCH", "/vm", {"state": "Resumed"}, SAVE_TIMEOUT_S)
 
     async def save(
@@ -100,7 +102,8 @@ class Firecracker:
 
         def prepare() -> None:
             clear()
-            if base:  # Given a file of the right size, it writes the changed pages into it.
+            # Given a file of the right size, Firecracker writes the changed pages into it.
+            if base:
                 files.clone(base, jail / _NEXT_MEMORY, enclosure.uid)
 
         def copy_out() -> None:
@@ -145,7 +148,7 @@ def boot_requests(shape: Shape, kernel_arguments: str) -> list[tuple[str, dict[s
 
 def limit_requests(throughput: Throughput) -> list[tuple[str, dict[str, object]]]:
     def bucket(per_second: int) -> dict[str, int]:
-        return {"size": per_second, "refill_time": 1000}  # An empty one is no limit.
+        return {"size": per_second, "refill_time": 1000}  # A size of zero means no limit.
 
     disk = {
         "bandwidth": bucket(throughput.disk_mib_per_s * 2**20),
@@ -180,7 +183,7 @@ def _program(enclosure: Enclosure, inputs: Sequence[Path]) -> Iterator[Program]:
     for path in inputs:  # Read-only links, so that all clones share one copy in the page cache.
         files.link(path, enclosure.jail / path.name)
     directory, uid = enclosure.directory, str(enclosure.uid)
-    # It starts inside its cgroup and network namespace, so the jailer need join neither.
+    # The jailer starts inside the VM's cgroup and network namespace, so it need join neither.
     # fmt: off
     argv = [
         tools.locate("unshare"), "--ipc", "--uts",

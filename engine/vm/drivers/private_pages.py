@@ -13,13 +13,16 @@ from engine.store import files
 from engine.store.seals import WINDOW
 
 _PAGE = mmap.PAGESIZE
-# By an entry's top byte: present or swapped, and not a page of the file.
+# Maps a pagemap entry's top byte to 1 if the page is present or swapped, and is not the file's.
 _WRITTEN = bytes(bool(byte & 0xC0) and not byte & 0x20 for byte in range(256))
 _RUNS = re.compile(b"\x01+")
 
 
 def copy_changed_pages(pid: int, inode: int, size: int, base: Path | None, image: Path) -> None:
-    """Make `image` equal to the mapping, writing only where it differs from `base`. Blocks."""
+    """Make `image` equal to the mapping, writing only where it differs from `base`.
+
+    This call blocks.
+    """
     address = _mapping_address(pid, inode)
     if base:
         files.clone(base, image)

@@ -1,4 +1,4 @@
-"""Whether KVM can run our guest. /dev/kvm alone proves nothing: some hosts' cannot."""
+"""Tests whether KVM can run our guest. Some hosts have a /dev/kvm that cannot."""
 
 import os
 import subprocess
@@ -19,9 +19,9 @@ class _NoBoot(Exception):
 
 
 def kvm_problem(cache_dir: Path, kernel: Path, initramfs: Path) -> str | None:
-    """Say why KVM is of no use, if it is not. Blocks.
+    """Return the reason why KVM cannot be used, or None if it can. This call blocks.
 
-    A boot decides. Only success is remembered, since a busy host can fail once.
+    The test is to boot a guest. Only success is cached, since a busy host can fail once.
     """
     try:
         os.close(os.open("/dev/kvm", os.O_RDWR))
@@ -36,7 +36,7 @@ def kvm_problem(cache_dir: Path, kernel: Path, initramfs: Path) -> str | None:
         if problem := _boot(qemu, kernel, initramfs):
             raise _NoBoot(problem)
 
-    # Older releases kept failures too, under a key without the first word.
+    # Older releases also cached failures, under a key without "boots".
     key = content_key("boots", os.uname().release, hardware.cpu_model(), str(kernel.stat().st_size))
     try:
         cached(cache_dir, "kvm-probe", key, "Trying to boot a guest on KVM", build)

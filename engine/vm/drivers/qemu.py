@@ -25,7 +25,8 @@ from engine.vm.drivers.private_pages import copy_changed_pages
 
 _SOCKET = "qmp.sock"
 _SECCOMP = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
-logging.getLogger("qemu.qmp").setLevel(logging.CRITICAL)  # Its failures reach us as exceptions.
+# The library's failures reach us as exceptions.
+logging.getLogger("qemu.qmp").setLevel(logging.CRITICAL)
 
 
 def locate_qemu() -> str:
@@ -48,16 +49,20 @@ def emulated_kernel_arguments() -> str:
 
 
 class Qemu:
-    """Guest memory is a private mapping of a file, as in Firecracker. A shared one would write
-    every dirty page back to the store, and would crash the guest when the store is full."""
+    """The driver for QEMU.
+
+    Guest memory is a private mapping of a file, as in Firecracker. A shared mapping would write
+    every dirty page back to the store, and would crash the guest when the store is full.
+    """
 
     name = "qemu"
     emulated = True
-    polls_when_frozen = True  # For a timer that was about to fire, on a clock that stands still.
+    # A frozen QEMU keeps polling for a timer that was about to fire, on a clock that stands still.
+    polls_when_frozen = True
     own_mib = 160
     overhead_mib = 512
     routine_log_lines: tuple[str, ...] = ("runstate_set",)
-    failed_write = b"(io-error)\n"  # As the state that it enters.
+    failed_write = b"(io-error)\n"  # QEMU logs the run state that it enters.
     waits_for_room = True
 
     def jail(self, directory: Path) -> Path:
@@ -102,7 +107,7 @@ class Qemu:
                 await loop.sock_recv(ours, 1)
 
     async def limit(self, enclosure: Enclosure, throughput: Throughput) -> None:
-        """The network's limit is its namespace's alone."""
+        """Set the disk's limits. The network is limited only by the VM's namespace."""
         unused = dict.fromkeys(("bps_rd", "bps_wr", "iops_rd", "iops_wr"), 0)
         totals = {"bps": throughput.disk_mib_per_s * 2**20, "iops": throughput.disk_iops}
         await _execute(enclosure, "block_set_io_throttle", {"device": "root", **totals, **unused})

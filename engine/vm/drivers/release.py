@@ -24,7 +24,10 @@ _MAX_BYTES = 64 * 1024 * 1024
 def fetch_firecracker(
     cache_dir: Path, releases: str = _RELEASES, sha256: str | None = None
 ) -> Path:
-    """Return a directory that holds the two programs. Blocks."""
+    """Download Firecracker and its jailer if needed, and return their directory.
+
+    This call blocks.
+    """
     suffix = f"{VERSION}-{architecture().name}"
     url = f"{releases}/{VERSION}/firecracker-{suffix}.tgz"
     expected = sha256 or architecture().firecracker_sha256

@@ -36,7 +36,10 @@ class Backend:
 
 
 def choose_backend(config: EngineConfig) -> Backend:
-    """Blocks, on first use for as long as it takes to build the guest's parts."""
+    """Choose the VMM, and gather the parts that guests boot with.
+
+    This call blocks, on first use for as long as it takes to build those parts.
+    """
     if config.kernel and not config.kernel.is_file():
         raise HostError(f"the kernel {config.kernel} is not a file")
     parts = build_parts(config.cache_dir)

@@ -1,4 +1,4 @@
-"""Build products, kept by a hash of what goes into them."""
+"""Caches build products by a hash of their inputs."""
 
 import contextlib
 import fcntl
@@ -30,9 +30,8 @@ def cached(cache_dir: Path, name: str, key: str, doing: str, build: Callable[[Pa
     with open(cache_dir / f"{name}.lock", "w") as lock, progress(doing):
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not product.exists():
-            shutil.rmtree(
-                shelf, ignore_errors=True
-            )  # Outdated products, and any interrupted draft.
+            # Remove outdated products, and any interrupted draft.
+            shutil.rmtree(shelf, ignore_errors=True)
             draft.mkdir(parents=True)
             try:
                 build(draft)

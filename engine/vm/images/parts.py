@@ -43,7 +43,7 @@ _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
 
 def build_parts(cache_dir: Path) -> dict[str, Path]:
-    """Blocks."""
+    """Build the parts unless they are cached, and return their paths by name. This call blocks."""
     tree = guest_packages(cache_dir)
     sources = [Path(__file__), *sorted(_HERE.glob("*.sh")), *sorted(_ENVD.rglob("*.py"))]
     settings = repr((systemd.FILES, systemd.LINKS))
@@ -101,7 +101,8 @@ def _make_initramfs(tree: Path, staging: Path, initramfs: Path) -> None:
     for directory in ("dev", "proc", "sys", "root", "modules"):
         (staging / directory).mkdir()
     for order, name in enumerate(_BOOT_MODULES):
-        for module in tree.glob(f"usr/lib/modules/**/{name}.ko.xz"):  # None, if it is built in.
+        # No file matches if the module is built into the kernel.
+        for module in tree.glob(f"usr/lib/modules/**/{name}.ko.xz"):
             (staging / f"modules/{order}-{name}.ko").write_bytes(
                 lzma.decompress(module.read_bytes())
             )
@@ -124,7 +125,7 @@ def _make_runtime_drive(tree: Path, staging: Path, drive: Path) -> None:
     modules = Path(shutil.copytree(tree / "usr/lib/modules", libraries / "modules", symlinks=True))
     system = tree / "usr/lib" / architecture().triplet
     shutil.copy(system / architecture().loader, libraries / "ld.so")
-    # Not busybox's, since a guest's own modprobe reads indexes that only kmod writes.
+    # Use kmod's depmod, not busybox's: a guest's own modprobe reads indexes that only kmod writes.
     depmod = ["--library-path", str(system), "--argv0", "depmod", str(tree / "usr/bin/kmod")]
     tools.run([libraries / "ld.so", *depmod, "-b", staging, next(modules.iterdir()).name])
 
@@ -149,7 +150,7 @@ def _make_runtime_drive(tree: Path, staging: Path, drive: Path) -> None:
     compile_all = ["-m", "compileall", "-qf", "--invalidation-mode=unchecked-hash"]
     tools.run([*interpreter, *compile_all, "-s", staging, "-p", "/.runtime", stdlib])
 
-    tools.run(["chmod", "-R", "a+rX", staging])  # Whatever the umask.
+    tools.run(["chmod", "-R", "a+rX", staging])  # Readable by all, whatever the umask.
     # Not st_blocks, which ZFS reports late, and after compression.
     blocks = sum(math.ceil(path.lstat().st_size / _BLOCK_BYTES) for path in staging.rglob("*"))
     size_mib = blocks * _BLOCK_BYTES // 2**20 + 24

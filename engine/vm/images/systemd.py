@@ -1,4 +1,7 @@
-"""What a guest's systemd finds in /run. So it holds for any image, and none of it is on a disk."""
+"""The settings for a guest's systemd.
+
+They go into /run, so they apply to any image, and none of them is written to its disk.
+"""
 
 from pathlib import Path
 
@@ -7,7 +10,8 @@ from engine.egress import guest_trust
 _UNITS = "systemd/system"
 _OWN_UNITS = "systemd/system.control"  # Outranks /etc, where a user could mask them.
 
-# No stop of another unit reaches it. Services wait until the host has set the clock and identity.
+# Stopping another unit never stops envd. Services wait until the host has set the clock and
+# identity.
 _ENVD = """[Unit]
 Description=The sandbox's daemon
 DefaultDependencies=no
@@ -46,13 +50,13 @@ FILES = {
     "systemd/system.conf.d/sandbox.conf": f"[Manager]\nDefaultEnvironment={_VARIABLES}\n",
     # journalctl reads /var only for the current machine id, and each sandbox gets a new one.
     "systemd/journald.conf.d/sandbox.conf": "[Journal]\nStorage=volatile\nRuntimeMaxUse=8M\n",
-    # envd/journal.py kills it. Compiling its filters would take most of each start.
+    # envd/journal.py kills journald. Compiling its filters would take most of each restart.
     f"{_UNITS}/systemd-journald.service.d/quick.conf": (
         "[Service]\nSuccessExitStatus=SIGKILL\nSystemCallFilter=\nRestrictAddressFamilies=\n"
         "SystemCallArchitectures=\nRestrictNamespaces=no\nRestrictRealtime=no\n"
         "RestrictSUIDSGID=no\nMemoryDenyWriteExecute=no\nLockPersonality=no\nProtectClock=no\n"
     ),
-    # Their keep-alives would wake an idle guest.
+    # The watchdog keep-alives of systemd's own services would wake an idle guest.
     f"{_UNITS}/systemd-.service.d/sandbox.conf": "[Service]\nWatchdogSec=0\n",
     # Only a reset ends the VMM. A halted guest would seem to run until its timeout.
     **{
@@ -71,7 +75,7 @@ _MASKED_UNITS = (
     *("apt-daily.timer", "apt-daily-upgrade.timer", "dnf-makecache.timer", "dpkg-db-backup.timer"),
     *("e2scrub_all.timer", "e2scrub_reap.service", "fstrim.timer", "man-db.timer"),
     *("motd-news.timer", "systemd-tmpfiles-clean.timer"),
-    # What the server and our init see to, or what would wait for ever.
+    # Units whose work the server or our init does, or that would wait for ever.
     *("systemd-timesyncd.service", "systemd-random-seed.service", "systemd-firstboot.service"),
     *("systemd-machine-id-commit.service", "systemd-networkd-wait-online.service", "tmp.mount"),
     *("systemd-journal-flush.service", "systemd-pstore.service", "getty.target"),
@@ -101,7 +105,8 @@ _MASKED = (
     *(f"systemd/system-generators/systemd-{name}-generator" for name in _MASKED_GENERATORS),
 )
 LINKS = dict.fromkeys(_MASKED, "/dev/null") | {
-    # Services; logins; podman's containers. init.sh writes the file, for the guest's size.
+    # The slices of services, logins and podman's containers. init.sh writes the linked file to suit
+    # the guest's size.
     f"{_UNITS}/{name}.slice.d/memory-limit.conf": "/run/systemd/memory-limit.conf"
     for name in ("system", "user", "machine")
 }
