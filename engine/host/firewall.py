@@ -1,4 +1,4 @@
-"""Loads nftables rules, and has the rules that go into each VM's network namespace."""
+"""Loads nftables rules, and defines the rules that go into each VM's network namespace."""
 
 import contextlib
 
@@ -35,12 +35,15 @@ _recorded: dict[int, list[bytes]] = {}
 
 
 def load(rules: str) -> None:
-    """Applies to this thread's network namespace. Blocks."""
+    """Load `rules` into this thread's network namespace with `nft`. Blocks."""
     tools.run(["nft", "-f", "-"], stdin=rules.encode())
 
 
 def load_namespace_rules(mib_per_s: int = 0) -> None:
-    """`nft` compiles them once. Every later namespace gets the kernel's own account of them."""
+    """Load a VM's rules into this thread's namespace, which must have none yet. Blocks.
+
+    `nft` runs once for each rate. Later namespaces get a copy of what the kernel reported then.
+    """
     if mib_per_s in _recorded:
         with contextlib.suppress(OSError):  # A kernel may not take back all that it reports.
             netfilter.replay(_recorded[mib_per_s])
@@ -50,11 +53,12 @@ def load_namespace_rules(mib_per_s: int = 0) -> None:
 
 
 def replace_throttle(mib_per_s: int) -> None:
+    """Replace the limit on throughput in this thread's namespace, or lift it with 0. Blocks."""
     load(removal("inet throttle") + _throttle(mib_per_s))
 
 
 def _throttle(mib_per_s: int) -> str:
-    """Drops what is over the rate. A queue would make envd's packets wait behind the rest."""
+    """Return rules that drop what is over the rate. A queue would delay envd's packets too."""
     chains = "".join(
         f"""
         chain {name} {{
@@ -69,5 +73,5 @@ def _throttle(mib_per_s: int) -> str:
 
 
 def removal(table: str) -> str:
-    # Made first, in case it is absent.
+    """Return commands that delete `table`. They make it first, in case it is absent."""
     return f"table {table}\ndelete table {table}\n"

@@ -1,7 +1,7 @@
-"""A VM's network namespace: one tap, and no uplink.
+"""Makes and enters a VM's network namespace, which has one tap and no uplink.
 
-It has no name and no mount. It lives while the VMM or one of our descriptors does, so a crash
-cannot leak it.
+The namespace has no name and no mount. It lives only while the VMM or one of our descriptors does,
+so a crash cannot leak it.
 """
 
 import contextlib
@@ -24,11 +24,7 @@ IP_PKTINFO = 8
 
 _THIS_THREAD = "/proc/thread-self/ns/net"
 _TUNSETIFF, _TUNSETPERSIST, _TUNSETOWNER = 0x400454CA, 0x400454CB, 0x400454CC
-_SIOCSIFFLAGS, _SIOCSIFADDR, _SIOCSIFNETMASK = 0x8914, 0x8916, 0x891C
-_SIOCSIFHWADDR, _SIOCSARP = 0x8924, 0x8955
-_TAP_WITH_VNET_HEADER, _UP, _PERMANENT = 0x5002, 0x1, 0x6
-_NEW_ROUTE, _CREATE_AND_ACKNOWLEDGE, _LOCAL_TABLE = 24, 0x405, 255
-_UNICAST_ON_LINK, _LOCAL_ON_HOST = (253, 1), (254, 2)  # A route's scope and type.
+_TAP_WITH_VNET_HEADER = 0x5002
 _SYSCTLS = {
     "ipv6/conf/default/disable_ipv6": "1",
     "ipv4/ip_forward": "0",
@@ -39,11 +35,16 @@ _SYSCTLS = {
 
 
 class NetworkNamespace:
+    """Holds a network namespace open by a descriptor."""
+
     def __init__(self, fd: int) -> None:
         self._fd = fd
 
     @classmethod
     def create(cls, tap_owner: int, mib_per_s: int = 0) -> "NetworkNamespace":
+        """Make a namespace with its tap, routes and rules. A rate of 0 means no limit. Blocks."""
+        from engine.host import netlink
+
         with _returning_home():
             syscalls.unshare_network()
             for name, value in _SYSCTLS.items():
@@ -51,7 +52,9 @@ class NetworkNamespace:
                     syscalls.write_setting(f"/proc/sys/net/{name}", value)
             _add_tap(tap_owner)
             firewall.load_namespace_rules(mib_per_s)
-            _claim_every_address()
+            # The index is higher on hosts that put fallback tunnel devices in every namespace.
+            index = socket.if_nametoindex(TAP)
+            netlink.configure_tap(index, HOST_ADDRESS, _HOST_MAC, GUEST_ADDRESS, GUEST_MAC)
             return cls(os.open(_THIS_THREAD, os.O_RDONLY))
 
     @classmethod
@@ -60,13 +63,13 @@ class NetworkNamespace:
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        """Membership is per thread, so never await inside this block."""
+        """Move this thread into the namespace for a block, which must therefore never await."""
         with _returning_home():
             syscalls.set_network_namespace(self._fd)
             yield
 
     def limit(self, mib_per_s: int) -> None:
-        """Replace the limit that it was made with. Blocks."""
+        """Replace the namespace's limit on throughput. Blocks."""
         with self.entered():
             firewall.replace_throttle(mib_per_s)
 
@@ -101,10 +104,10 @@ class NetworkNamespace:
 
 def isolate(address: str) -> None:
     """Move this thread, and what it starts, to a namespace with only loopback and `address`."""
+    from engine.host import netlink
+
     syscalls.unshare_network()
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as control:
-        fcntl.ioctl(control, _SIOCSIFFLAGS, _request(struct.pack("H", _UP), "lo"))
-        fcntl.ioctl(control, _SIOCSIFADDR, _request(_ipv4(address), "lo:1"))
+    netlink.configure_loopback(address)
 
 
 @contextlib.contextmanager
@@ -117,50 +120,15 @@ def _returning_home() -> Iterator[None]:
         os.close(home)
 
 
-def _request(value: bytes, device: str = TAP) -> bytes:
-    return struct.pack("16s24s", device.encode(), value)
-
-
-def _ipv4(address: str) -> bytes:
-    return struct.pack("HH4s8x", socket.AF_INET, 0, socket.inet_aton(address))
-
-
 def _open_tap() -> io.FileIO:
     with contextlib.ExitStack() as stack:
         tun = stack.enter_context(io.FileIO("/dev/net/tun", "r+"))
-        fcntl.ioctl(tun, _TUNSETIFF, _request(struct.pack("H", _TAP_WITH_VNET_HEADER)))
+        fcntl.ioctl(tun, _TUNSETIFF, struct.pack("16sH22x", TAP.encode(), _TAP_WITH_VNET_HEADER))
         stack.pop_all()
     return tun
 
 
 def _add_tap(owner: int) -> None:
-    def ethernet(address: str) -> bytes:
-        return struct.pack("H14s", 1, bytes.fromhex(address.replace(":", "")))
-
     with _open_tap() as tun:
         fcntl.ioctl(tun, _TUNSETOWNER, owner)
         fcntl.ioctl(tun, _TUNSETPERSIST, 1)
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as control:
-        fcntl.ioctl(control, _SIOCSIFHWADDR, _request(ethernet(_HOST_MAC)))
-        fcntl.ioctl(control, _SIOCSIFADDR, _request(_ipv4(HOST_ADDRESS)))
-        fcntl.ioctl(control, _SIOCSIFNETMASK, _request(_ipv4("255.255.255.252")))
-        fcntl.ioctl(control, _SIOCSIFFLAGS, _request(struct.pack("H", _UP)))
-        neighbour = _ipv4(GUEST_ADDRESS) + ethernet(GUEST_MAC)
-        fcntl.ioctl(
-            control, _SIOCSARP, neighbour + struct.pack("i16x16s", _PERMANENT, TAP.encode())
-        )
-
-
-def _claim_every_address() -> None:
-    """`ip route add local default`, and a narrower route that keeps the guest's address its own."""
-    routes = ((GUEST_ADDRESS, 32, _UNICAST_ON_LINK), ("0.0.0.0", 0, _LOCAL_ON_HOST))
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as netlink:
-        for address, bits, kind in routes:
-            route = struct.pack("8B4x", socket.AF_INET, bits, 0, 0, _LOCAL_TABLE, 3, *kind)
-            route += struct.pack("HH4s", 8, 1, socket.inet_aton(address))
-            route += struct.pack("HHI", 8, 4, socket.if_nametoindex(TAP))
-            netlink.send(
-                struct.pack("IHH8x", 16 + len(route), _NEW_ROUTE, _CREATE_AND_ACKNOWLEDGE) + route
-            )
-            if error := -struct.unpack_from("i", netlink.recv(4096), 16)[0]:
-                raise OSError(error, os.strerror(error))
