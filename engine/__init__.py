@@ -1,5 +1,17 @@
 """MicroVM sandboxes, whatever API is put in front of them. This module is the public API."""
 
+from engine.api import (
+    BuildHistory,
+    BuiltInStatus,
+    Census,
+    EngineApi,
+    LogQuery,
+    Note,
+    SandboxDetails,
+    SandboxStatus,
+    snapshot_place,
+)
+from engine.assembly import open_engine
 from engine.config import EngineConfig, Throughput, VmmChoice
 from engine.egress.messages import Decision
 from engine.egress.validation import make_egress, make_egress_config
@@ -8,6 +20,7 @@ from engine.errors import (
     AlreadyExists,
     CheckpointUnusable,
     EngineError,
+    Failure,
     GuestPaused,
     GuestRefusal,
     GuestUnavailable,
@@ -20,16 +33,18 @@ from engine.errors import (
     SandboxDamaged,
     SandboxPaused,
     SandboxStalled,
+    SavedUnresponsive,
     ShuttingDown,
     StepFailed,
     StoreFull,
     TemplateMissing,
     TemplateNotReady,
+    explained,
 )
 from engine.guest.client import Guest, ProcessEvent
-from engine.host import hardware
+from engine.host import confinement, hardware
 from engine.host.network import isolate
-from engine.local import Engine, open_engine
+from engine.local import Engine, LocalEngine
 from engine.records import (
     BUILT_IN,
     DEFAULT_TAG,
@@ -50,13 +65,18 @@ from engine.records import (
     State,
     Template,
 )
+from engine.remote.client import Client
+from engine.remote.frames import ProtocolError
+from engine.remote.server import serve_calls
+from engine.sandboxes.events import Changed, Disconnected, Event, Missed
 from engine.sandboxes.quotas import Limits
 from engine.sandboxes.sandbox import LogEntry, Sample, Sandbox
-from engine.sandboxes.service import SavedUnresponsive
+from engine.sandboxes.service import Spawns
 from engine.store.database import Database
-from engine.store.directory import DirectoryInUse, claim_directory
-from engine.store.files import read_or_make_key, write_durably
+from engine.store.directory import DirectoryInUse, claim_directory, raise_format
+from engine.store.files import read_or_make_key, sync, write_durably
 from engine.store.manifest import Checkpoint
+from engine.store.repository import SandboxQuery
 from engine.templates.builds import plans
 from engine.templates.builds.log import BuildEntry
 from engine.templates.builds.service import DEFAULT_SHAPE
@@ -64,10 +84,12 @@ from engine.templates.catalog import Reference, Tagged, checked_tags
 from engine.templates.recipes import Recipe, build_disk
 from engine.util import buffering as buffers
 from engine.util.certificates import issue_certificate, make_ca, public_part
+from engine.util.failpoints import failpoint
 from engine.util.hop_by_hop import Headers, end_to_end
-from engine.util.tasks import Tasks
+from engine.util.tasks import Tasks, keep_running
 from engine.vm.bare import BareHost, BareVm, add_paused_records
 from engine.vm.drivers.selection import Backend, choose_backend
+from engine.vm.machines import api_uid
 from engine.vm.requirements import Finding, check_host
 from envd import build_tasks, wire
 
@@ -86,17 +108,26 @@ __all__ = [
     "BareVm",
     "Build",
     "BuildEntry",
+    "BuildHistory",
+    "BuiltInStatus",
     "Ceiling",
+    "Census",
+    "Changed",
     "Checkpoint",
     "CheckpointUnusable",
+    "Client",
     "Database",
     "Decision",
     "DirectoryInUse",
+    "Disconnected",
     "Egress",
     "Engine",
+    "EngineApi",
     "EngineConfig",
     "EngineError",
     "Environment",
+    "Event",
+    "Failure",
     "Finding",
     "Guest",
     "GuestPaused",
@@ -112,24 +143,33 @@ __all__ = [
     "JobRecord",
     "JobStatus",
     "Limits",
+    "LocalEngine",
     "LogEntry",
+    "LogQuery",
+    "Missed",
     "NotFound",
+    "Note",
     "OnTimeout",
     "Options",
     "PortClosed",
     "ProcessEvent",
+    "ProtocolError",
     "Recipe",
     "Reference",
     "Sample",
     "Sandbox",
     "SandboxDamaged",
+    "SandboxDetails",
     "SandboxPaused",
+    "SandboxQuery",
     "SandboxRecord",
     "SandboxStalled",
+    "SandboxStatus",
     "SavedUnresponsive",
     "Secret",
     "SecretReference",
     "ShuttingDown",
+    "Spawns",
     "State",
     "StepFailed",
     "StoreFull",
@@ -141,6 +181,7 @@ __all__ = [
     "Throughput",
     "VmmChoice",
     "add_paused_records",
+    "api_uid",
     "buffers",
     "build_disk",
     "build_tasks",
@@ -148,17 +189,25 @@ __all__ = [
     "checked_tags",
     "choose_backend",
     "claim_directory",
+    "confinement",
     "end_to_end",
+    "explained",
+    "failpoint",
     "hardware",
     "isolate",
     "issue_certificate",
+    "keep_running",
     "make_ca",
     "make_egress",
     "make_egress_config",
     "open_engine",
     "plans",
     "public_part",
+    "raise_format",
     "read_or_make_key",
+    "serve_calls",
+    "snapshot_place",
+    "sync",
     "wire",
     "write_durably",
 ]

@@ -13,7 +13,6 @@ from typing import Any
 # All of these are relative to `engine`. A package moves with every module that is still in it.
 _MODULES = {
     "architecture": "host.architecture",
-    "assembly": "local",
     "bare": "vm.bare",
     "booting": "templates.booting",
     "buffering": "util.buffering",
@@ -49,11 +48,12 @@ _MODULES = {
 _NAMES = {
     "fleet.Fleet": "vm.machines.Machines",
     "host.firewall.OutputFilter": "egress.output_filter.OutputFilter",
+    "host.gateway_process.give_up_rights": "host.confinement.give_up_rights",
     "machine.is_out_of_space": "errors.is_out_of_space",
     "records.Furnishing": "records.BootSetup",
     "roster.Roster": "sandboxes.index.SandboxIndex",
     "sandboxes.Sandboxes": "sandboxes.service.Sandboxes",
-    "sandboxes.SavedUnresponsive": "sandboxes.service.SavedUnresponsive",
+    "sandboxes.SavedUnresponsive": "errors.SavedUnresponsive",
     "sandboxes.Spawns": "sandboxes.service.Spawns",
     "workshop.Bench": "templates.build_vm.BuildVm",
     "workshop.Workshop": "templates.build_vm.BuildVms",
@@ -61,6 +61,7 @@ _NAMES = {
 _ATTRIBUTES = {
     "builds.job.Job.bench": "vm",
     "builds.stack.Stack.bench": "vm",
+    "machine.Machine.enclosure": "_enclosure",
     "transitions.Transitions.roster": "index",
     "workshop.Workshop.fleet": "machines",
 }

@@ -1,8 +1,10 @@
-"""The ways in which the engine says no. Each message is fit to show to the caller."""
+"""The engine's errors. Each one's message can be shown to the caller."""
 
 import contextlib
 import errno
 from collections.abc import Iterator
+
+import msgspec
 
 
 class EngineError(Exception):
@@ -44,11 +46,11 @@ class StoreFull(EngineError):
 
 
 class SandboxStalled(StoreFull):
-    """It is frozen until there is room for what it writes."""
+    """The sandbox is frozen until there is room for what it writes."""
 
 
 class SandboxDamaged(EngineError):
-    """The host has lost a write to its disk."""
+    """The host has lost a write to the sandbox's disk."""
 
 
 class CheckpointUnusable(EngineError):
@@ -75,6 +77,10 @@ class GuestUnresponsive(EngineError):
     """The VM runs, but its daemon did not answer in time."""
 
 
+class SavedUnresponsive(GuestUnresponsive):
+    """The guest did not answer when it was paused, and does not answer now."""
+
+
 class GuestUnavailable(EngineError):
     """The connection to the guest failed or ended."""
 
@@ -88,15 +94,34 @@ class PortClosed(GuestUnavailable):
 
 
 class GuestRefusal(EngineError):
-    """The daemon's own answer. `code` is that of `wire.Failure`."""
+    """The guest's daemon refused a call. `code` comes from its `wire.Failure`."""
 
     def __init__(self, code: str, message: str) -> None:
         super().__init__(message)
         self.code = code
 
 
+class Failure(msgspec.Struct, frozen=True):
+    """An error as a value, which can be sent to another process."""
+
+    kind: str
+    message: str
+    detail: str = ""
+
+    @classmethod
+    def of(cls, error: EngineError) -> "Failure":
+        kind = next(each for each in type(error).__mro__ if each.__module__ == __name__)
+        return cls(kind.__name__, str(error), getattr(error, "name", getattr(error, "code", "")))
+
+    def error(self) -> EngineError:
+        kind: type[EngineError] = globals()[self.kind]
+        if kind is GuestRefusal:
+            return GuestRefusal(self.detail, self.message)
+        return kind(self.message, self.detail) if kind is TemplateMissing else kind(self.message)
+
+
 def is_out_of_space(error: BaseException) -> bool:
-    """VMMs report it only in words."""
+    """Say whether an error comes from a full disk. A VMM reports that only in words."""
     full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
     return full or "No space left on device" in str(error)
 

@@ -1,53 +1,54 @@
-"""Puts the engine together, and takes it apart."""
+"""The engine of this process: its parts, and `EngineApi` on top of them."""
 
-import asyncio
 import contextlib
-import logging
-from collections.abc import AsyncIterator
+import heapq
+import itertools
+import socket
+from collections.abc import AsyncGenerator, AsyncIterable
 from dataclasses import dataclass
 
-from engine.config import EngineConfig
-from engine.egress.authority import Authorities
-from engine.egress.messages import Plan
-from engine.egress.mirrors import load_mirrors
+from msgspec.structs import replace
+
+from engine import api
+from engine.api import LONGEST_S, SandboxStatus
+from engine.egress.messages import Decision
 from engine.egress.policy import Policy
 from engine.egress.supervisor import Gateway
+from engine.egress.validation import make_egress
 from engine.egress.vault import Vault
-from engine.errors import HostError, explained
-from engine.host.volume import Volume
-from engine.records import Egress, SandboxRecord
-from engine.sandboxes import recovery
-from engine.sandboxes.disk_guard import DiskGuard
+from engine.errors import Failure, GuestUnavailable, InvalidRequest, NotFound
+from engine.records import (
+    BUILT_IN,
+    SHARED,
+    BootSetup,
+    Ceiling,
+    Egress,
+    Environment,
+    JobRecord,
+    OnTimeout,
+    Options,
+    SandboxRecord,
+    Secret,
+    Template,
+)
+from engine.sandboxes.events import Event
 from engine.sandboxes.index import SandboxIndex
-from engine.sandboxes.quotas import Quotas
-from engine.sandboxes.sandbox import Sandbox
+from engine.sandboxes.quotas import DiskUse, Limits, Quotas
+from engine.sandboxes.sandbox import LogEntry, Sample, Sandbox
 from engine.sandboxes.service import Sandboxes
-from engine.sandboxes.transitions import Transitions, VariablesOf
-from engine.sandboxes.usage import UsageSampler
-from engine.store import files
-from engine.store.checkpoints import CheckpointStore
-from engine.store.parts import import_parts
-from engine.store.space import Space
-from engine.store.tables import Tables
-from engine.templates.booting import Booter
-from engine.templates.build_vm import BuildVms
-from engine.templates.builds.bases import Bases
-from engine.templates.builds.cache import BuildCache
-from engine.templates.builds.service import Builds
+from engine.store.repository import Place, Repository, SandboxQuery
+from engine.templates.builds.log import BuildEntry
+from engine.templates.builds.plans import BuildPlan, checked_variables
+from engine.templates.builds.service import DEFAULT_SHAPE, Builds
 from engine.templates.built_ins import BuiltIns
-from engine.templates.catalog import Catalog
-from engine.templates.recipes import Recipe
+from engine.templates.catalog import Catalog, Reference, Tagged, checked_tags
 from engine.templates.sharing import Sharing
-from engine.util.tasks import Tasks, keep_running
-from engine.vm.drivers.selection import Backend
-from engine.vm.machines import Machines, gateway_uid, host_name
-from engine.vm.pool import Pool
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Engine:
+    """The engine's parts, which hand out live objects."""
+
     sandboxes: Sandboxes
     catalog: Catalog
     built_ins: BuiltIns
@@ -55,132 +56,357 @@ class Engine:
     quotas: Quotas
     vault: Vault
     _gateway: Gateway
-    sharing: Sharing
 
     def uninspected_names(self, egress: Egress) -> list[str]:
-        """The operator's passthrough names that `egress` lets a sandbox use."""
+        """Return the operator's passthrough names that `egress` lets a sandbox use."""
         return Policy(egress, self._gateway.site).passthrough_in_effect()
 
 
-@contextlib.asynccontextmanager
-async def open_engine(
-    config: EngineConfig, backend: Backend, recipes: list[Recipe], variables_of: VariablesOf
-) -> AsyncIterator[Engine]:
-    """Recover what the last server left, and on leaving save what runs.
+@dataclass(frozen=True)
+class LocalEngine(Engine):
+    """Implements `EngineApi`. It checks what its callers should have checked, trusting none."""
 
-    The caller holds `claim_directory`. `variables_of` adds to each sandbox's variables.
-    """
-    async with contextlib.AsyncExitStack() as stack:
-        with explained("open the store"):
-            volume = Volume(config.data_dir, config.store_size_mib)
-            await asyncio.to_thread(volume.attach)
-            space = Space(volume, config.store_reserve_mib)
-            stack.callback(_detach_if_idle, volume, space)
-            tables = await _open_tables(config, volume)
-            stack.push_async_callback(tables.close)
-            await asyncio.to_thread(space.open)
-            store_key = files.read_or_make_key(config.data_dir / "store.key")
-            store = CheckpointStore(volume, store_key, space)
-            parts = await asyncio.to_thread(import_parts, volume.root, backend.parts)
-            authorities = Authorities(config.data_dir / "egress-ca")
-            vault_key = files.read_or_make_key(config.data_dir / "secrets.key")
-            mirrors = await asyncio.to_thread(load_mirrors, config.data_dir / "mirrors")
-            gateway = Gateway(
-                config.egress, mirrors, host_name(config.data_dir), gateway_uid(config.data_dir)
-            )
-            machines = Machines(
-                config, store, volume.root / "vms", backend.platform, parts, gateway
-            )
-            stack.callback(machines.close)
-            await stack.enter_async_context(gateway.running())
+    sharing: Sharing
+    _index: SandboxIndex
+    _repository: Repository
 
-        def plan_of(record: SandboxRecord) -> Plan:
-            egress, authority = record.options.egress, authorities.pem(record.environment.authority)
-            return Plan(egress, vault.values_for(record.owner, egress), authority)
-
-        tasks = Tasks()
-        vault = Vault(tables.secrets, vault_key, tasks, gateway.update_owner)
-        pool = Pool(machines, tasks, config.pool_size)
-        collector = _Collector(store, tables, pool, tasks)
-        catalog = Catalog(tables, store, tasks, collector.request)
-        build_vms = BuildVms(machines, store, authorities, collector.request)
-        booter = Booter(catalog, store, build_vms, tasks, config.labels)
-        built_ins = BuiltIns(catalog, store, booter, pool, tasks, authorities, config.cache_dir)
-        cache = BuildCache(tables.layers, store, volume.root / "uploads", config.build_cache_mib)
-        bases = Bases(built_ins, catalog, booter, authorities, config.registry_mirror)
-        index = SandboxIndex(map(Sandbox, tables.sandboxes.rows.values()))
-        quotas = Quotas(tables, store, index, cache)
-        builds = Builds(
-            tables.jobs, catalog, build_vms, cache, bases, quotas, volume.root / "logs", tasks
+    async def create(
+        self,
+        owner: str,
+        template: str,
+        options: Options,
+        vcpus: int | None = None,
+        memory_mib: int | None = None,
+    ) -> SandboxRecord:
+        sandbox = await self.sandboxes.create(
+            owner, template, _checked_options(options), vcpus=vcpus, memory_mib=memory_mib
         )
-        transitions = Transitions(
-            tables, store, machines, pool, index, tasks, variables_of, plan_of, collector.request
+        return _brief(sandbox.record)
+
+    async def describe(self, owner: str, sandbox_id: str) -> api.SandboxDetails:
+        record = (await self.sandboxes.load(owner, sandbox_id)).record
+        status = self._status(record)
+        status = replace(status, record=replace(status.record, options=record.options))
+        return api.SandboxDetails(status, self.uninspected_names(record.options.egress))
+
+    async def page(
+        self, owner: str, query: SandboxQuery, after: Place | None, limit: int
+    ) -> list[SandboxStatus]:
+        return list(map(self._status, await self._index.page(owner, query, after, limit)))
+
+    async def connect(
+        self,
+        owner: str,
+        sandbox_id: str,
+        timeout_s: float,
+        reboot: bool = False,
+        vcpus: int | None = None,
+        memory_mib: int | None = None,
+        on_timeout: OnTimeout | None = None,
+    ) -> api.Connected:
+        sandbox = await self.sandboxes.load(owner, sandbox_id)
+        resumed = await self.sandboxes.connect(
+            sandbox,
+            timeout_s,
+            reboot=reboot,
+            vcpus=vcpus,
+            memory_mib=memory_mib,
+            on_timeout=on_timeout,
         )
-        stack.push_async_callback(tasks.drain)
-        guard, sampler = DiskGuard(machines, space, quotas, index, tasks), UsageSampler(index.by_id)
-        for loop in (machines.watch, sampler.run, guard.run, guard.keep_space_ready):
-            stack.callback(asyncio.create_task(keep_running(loop)).cancel)
-        stack.push_async_callback(tasks.drain)
-        await recovery.recover(transitions, machines, tasks)
-        stack.push_async_callback(recovery.suspend_all, transitions)
-        stack.push_async_callback(tasks.drain)
-        stack.callback(build_vms.close)
-        await stack.enter_async_context(pool.running())
-        await stack.enter_async_context(built_ins.installing(recipes))
-        await stack.enter_async_context(builds.running())
-        stack.callback(asyncio.create_task(booter.catch_up(tables.templates.rows)).cancel)
-        collector.request()
-        yield Engine(
-            Sandboxes(tables, store, catalog, built_ins, booter, pool, quotas, transitions, tasks),
-            catalog,
-            built_ins,
-            builds,
-            quotas,
-            vault,
-            gateway,
-            Sharing(catalog, build_vms, booter, tasks),
-        )
+        return api.Connected(_brief(sandbox.record), resumed)
 
+    async def pause(
+        self, owner: str, sandbox_id: str, memory: bool = True, strict: bool = False
+    ) -> None:
+        sandbox = await self.sandboxes.load(owner, sandbox_id)
+        await self.sandboxes.pause(sandbox, memory=memory, strict=strict)
 
-async def _open_tables(config: EngineConfig, volume: Volume) -> Tables:
-    path = config.data_dir / "sandboxes.db"
-    # Against an empty database, everything in the store would look like garbage.
-    if not (path.exists() and path.stat().st_size) and any(volume.root.glob("checkpoints/*")):
-        raise HostError(
-            f"{path} is missing or empty but the store is not; restore it from a backup"
-        )
-    return await Tables.open(path)
+    async def fork(
+        self, owner: str, sandbox_id: str, count: int, timeout_s: float
+    ) -> list[api.Forked]:
+        sandbox = await self.sandboxes.load(owner, sandbox_id)
+        return [
+            api.Forked(_brief(child.record), None)
+            if isinstance(child, Sandbox)
+            else api.Forked(None, Failure.of(child))
+            for child in await self.sandboxes.fork(sandbox, count, timeout_s)
+        ]
 
+    async def snapshot(
+        self, owner: str, sandbox_id: str, name: str | None, memory: bool = True
+    ) -> Tagged:
+        sandbox = await self.sandboxes.load(owner, sandbox_id)
+        return _brief_snapshot(await self.sandboxes.snapshot(sandbox, name, memory=memory))
 
-def _detach_if_idle(volume: Volume, space: Space) -> None:
-    if not any(volume.root.glob("vms/*")):
-        space.close()
+    async def roll_back(self, owner: str, sandbox_id: str, snapshot: str) -> None:
+        await self.sandboxes.roll_back(await self.sandboxes.load(owner, sandbox_id), snapshot)
+
+    async def kill(self, owner: str, sandbox_id: str) -> None:
+        await self.sandboxes.kill(await self.sandboxes.load(owner, sandbox_id))
+
+    async def kill_if_paused(self, owner: str, sandbox_id: str, before: float) -> bool:
+        sandbox = await self.sandboxes.load(owner, sandbox_id)
+        return await self.sandboxes.kill_if_paused(sandbox, before)
+
+    async def set_timeout(
+        self, owner: str, sandbox_id: str, timeout_s: float, only_extend: bool = False
+    ) -> None:
+        sandbox = await self.sandboxes.load(owner, sandbox_id)
+        await self.sandboxes.set_timeout(sandbox, timeout_s, only_extend=only_extend)
+
+    async def set_paused_retention(self, owner: str, sandbox_id: str, seconds: int | None) -> None:
+        sandbox = await self.sandboxes.load(owner, sandbox_id)
+        await self.sandboxes.set_paused_retention(sandbox, seconds)
+
+    async def set_egress(self, owner: str, sandbox_id: str, egress: Egress) -> None:
+        sandbox = await self.sandboxes.load(owner, sandbox_id)
+        await self.sandboxes.set_egress(sandbox, _checked_egress(egress))
+
+    async def logs(self, owner: str, sandbox_id: str) -> list[LogEntry]:
+        entries = (await self.sandboxes.load(owner, sandbox_id)).logs
+        return sorted(entries, key=lambda entry: entry.time)  # Notes arrive a little late.
+
+    async def samples(self, owner: str, sandbox_id: str) -> list[Sample]:
+        return list((await self.sandboxes.load(owner, sandbox_id)).samples)
+
+    async def latest_samples(self, owner: str, sandbox_ids: list[str]) -> dict[str, Sample]:
+        return {
+            each.id: each.samples[-1]
+            for each in map(self._index.in_memory, sandbox_ids)
+            if each and each.samples and each.record.owner == owner
+        }
+
+    async def decisions(self, owner: str, sandbox_id: str) -> list[Decision]:
+        return list((await self.sandboxes.load(owner, sandbox_id)).decisions)
+
+    async def variables(self, owner: str, sandbox_id: str) -> dict[str, str]:
+        return self.sandboxes.variables(await self.sandboxes.load(owner, sandbox_id))
+
+    async def find(self, sandbox_id: str) -> SandboxStatus | None:
+        sandbox = await self._index.load(sandbox_id)
+        return self._status(sandbox.record) if sandbox else None
+
+    async def reach(self, sandbox_id: str) -> SandboxStatus:
+        if (sandbox := await self._index.load(sandbox_id)) is None:
+            raise NotFound(f"sandbox {sandbox_id[:64]!r} does not exist")
+        await self.sandboxes.reach(sandbox)
+        return self._status(sandbox.record)
+
+    async def guest_socket(self, sandbox_id: str, machine_id: str) -> socket.socket:
+        sandbox = self._index.in_memory(sandbox_id)
+        if not (sandbox and sandbox.machine and sandbox.machine.id == machine_id):
+            raise GuestUnavailable("the sandbox's VM has ended")
         try:
-            volume.detach()
-        except HostError as error:
-            _log.warning("The store stays mounted: %s", error)
+            return sandbox.machine.new_socket()
+        except OSError as error:
+            raise GuestUnavailable(f"cannot connect to the sandbox: {error.strerror}") from None
+
+    async def add_notes(self, notes: list[api.Note]) -> None:
+        for sandbox_id, moment, level, message in notes:
+            if sandbox := self._index.in_memory(sandbox_id):
+                (sandbox.note if level == "info" else sandbox.log)(message, level, moment)
+
+    def events(self, after: int) -> AsyncGenerator[Event]:
+        return self._index.events.after(after)
+
+    async def template(self, owner: str, name: str) -> Template:
+        return _brief_template(self.catalog.get(owner, name))
+
+    async def own_templates(self, owner: str) -> list[Template]:
+        return [
+            _brief_template(each)
+            for each in self.catalog.templates(owner)
+            if not (each.builds and all(build.source_sandbox for build in each.builds.values()))
+        ]
+
+    async def public_templates(self) -> list[Template]:
+        offered = self.built_ins.readiness()
+        built_in = [each for each in self.catalog.templates(BUILT_IN) if each.name in offered]
+        return list(map(_brief_template, built_in + self.catalog.templates(SHARED)))
+
+    async def built_in_statuses(self) -> list[api.BuiltInStatus]:
+        return [
+            api.BuiltInStatus(name, state, detail, self.built_ins.pooled(name))
+            for name, (state, detail) in self.built_ins.readiness().items()
+        ]
+
+    async def snapshots(
+        self, owner: str, source: str, name: str, after: Place | None, limit: int
+    ) -> list[Tagged]:
+        found = self.catalog.snapshots(owner)
+        if source:
+            found = [each for each in found if each.build.source_sandbox == source]
+        if name:
+            reference = Reference.parse(name)
+            named = self.catalog.find(owner, reference)
+            found = [
+                each
+                for each in found
+                if each.template is named and reference.tag in (None, each.tag)
+            ]
+        if after:
+            found = [each for each in found if api.snapshot_place(each) < after]
+        return list(map(_brief_snapshot, heapq.nlargest(limit, found, key=api.snapshot_place)))
+
+    async def assign_tags(self, owner: str, target: str, tags: list[str]) -> str:
+        return (await self.catalog.assign_tags(owner, target, checked_tags(tags))).id
+
+    async def remove_tags(self, owner: str, name: str, tags: list[str]) -> None:
+        await self.catalog.remove_tags(owner, name, checked_tags(tags))
+
+    async def delete_template(self, owner: str, name: str) -> None:
+        await self.builds.delete_template(owner, name)
+
+    async def publish(self, owner: str, template: str, name: str) -> Template:
+        return _brief_template(await self.sharing.publish(owner, template, name))
+
+    async def unpublish(self, name: str) -> None:
+        await self.sharing.withdraw(name)
+
+    async def request_build(
+        self,
+        owner: str,
+        name: str,
+        tags: list[str],
+        vcpus: int | None,
+        memory_mib: int | None,
+        ceiling: Ceiling,
+        min_free_disk_mib: int,
+    ) -> JobRecord:
+        shape = DEFAULT_SHAPE.resized(vcpus, memory_mib)
+        return await self.builds.request(owner, name, tags, shape, ceiling, min_free_disk_mib)
+
+    async def has_upload(self, owner: str, template: str, label: str) -> bool:
+        return self.builds.has_upload(owner, self.catalog.get(owner, template).id, label)
+
+    async def store_upload(
+        self, owner: str, label: str, size: int, content: AsyncIterable[bytes]
+    ) -> None:
+        await self.builds.store_upload(owner, label, size, content)
+
+    async def start_build(
+        self, owner: str, build_id: str, plan: BuildPlan, key: str | None = None
+    ) -> None:
+        self.builds.start(self.builds.get(owner, build_id), plan, key)
+
+    async def abandon_build(self, owner: str, build_id: str, reason: str) -> None:
+        self.builds.abandon(self.builds.get(owner, build_id), reason)
+
+    async def build(self, owner: str, build_id: str) -> JobRecord:
+        return self.builds.get(owner, build_id)
+
+    async def build_log(self, owner: str, build_id: str, query: api.LogQuery) -> list[BuildEntry]:
+        entries = await self.builds.log(self.builds.get(owner, build_id))
+        chosen = (
+            each
+            for each in (reversed(entries) if query.backward else entries)
+            if each.level in query.levels
+            and query.first_ms <= int(each.time * 1000) <= query.last_ms
+        )
+        offset = min(query.offset, len(entries))
+        return list(itertools.islice(chosen, offset, offset + query.limit))
+
+    async def build_history(self, owner: str) -> api.BuildHistory:
+        spawns, owned = self.sandboxes.spawns, self.catalog.templates(owner)
+        own_spawns = {each.id: spawns[each.id] for each in owned if each.id in spawns}
+        return api.BuildHistory(self.builds.history(owner), own_spawns)
+
+    async def clear_build_cache(self) -> int:
+        return await self.builds.clear_cache()
+
+    async def create_secret(
+        self, owner: str, name: str, value: str, metadata: dict[str, str], random_handle: bool
+    ) -> Secret:
+        secret = await self.vault.create(owner, name, value, metadata, random_handle=random_handle)
+        return _without_value(secret)
+
+    async def update_secret(
+        self, owner: str, name: str, value: str, metadata: dict[str, str] | None
+    ) -> Secret:
+        return _without_value(await self.vault.update(owner, name, value, metadata))
+
+    async def delete_secret(self, owner: str, name: str) -> None:
+        await self.vault.delete(owner, name)
+
+    async def secret(self, owner: str, name: str) -> Secret:
+        return _without_value(self.vault.get(owner, name))
+
+    async def secrets(self, owner: str) -> list[Secret]:
+        return list(map(_without_value, self.vault.owned_by(owner)))
+
+    async def set_limits(self, owner: str, limits: Limits) -> None:
+        self.quotas.limits[owner] = limits
+
+    async def census(self, owners: list[str]) -> dict[str, api.Census]:
+        unpaused: dict[str, list[Sandbox]] = {owner: [] for owner in owners}
+        for sandbox in self._index.by_id.values():
+            with contextlib.suppress(KeyError):
+                unpaused[sandbox.record.owner].append(sandbox)
+        return {
+            owner: api.Census(
+                running=len(sandboxes),
+                paused=(await self._repository.usage(owner)).paused,
+                stalled=sum(bool(each.stall) for each in sandboxes),
+                memory_mib=sum(each.record.shape.memory_mib for each in sandboxes),
+                unfinished_builds=self.builds.count_unfinished(owner),
+            )
+            for owner, sandboxes in unpaused.items()
+        }
+
+    async def disk_use(self, owner: str) -> DiskUse:
+        return await self.quotas.disk_use(owner)
+
+    async def free_mib(self) -> int:
+        return self.quotas.free_mib()
+
+    def _status(self, record: SandboxRecord) -> SandboxStatus:
+        as_of, live = self._index.events.last, self._index.in_memory(record.id)
+        if live is None:
+            return SandboxStatus(_brief(record), as_of, damaged=record.damaged)
+        return SandboxStatus(
+            _brief(record), as_of, live.serving, live.changing, live.stall, live.damaged
+        )
 
 
-class _Collector:
-    """Deletes the checkpoints that nothing refers to, soon after each change."""
+def _checked_options(options: Options) -> Options:
+    if not all(
+        0 <= each <= LONGEST_S for each in (options.timeout_s, options.paused_retention_s or 0)
+    ):
+        raise InvalidRequest(f"a timeout or a retention must be from 0 to {LONGEST_S} seconds")
+    checked_variables(options.variables, "the variables")
+    return replace(options, egress=_checked_egress(options.egress))
 
-    def __init__(self, store: CheckpointStore, tables: Tables, pool: Pool, tasks: Tasks) -> None:
-        self._store, self._tables, self._pool, self._tasks = store, tables, pool, tasks
-        self._wanted = self._running = False
 
-    def request(self) -> None:
-        self._wanted = True
-        if not self._running:
-            self._running = True
-            self._tasks.spawn(self._run())
+def _checked_egress(egress: Egress) -> Egress:
+    return make_egress(
+        allow_internet=egress.allow_internet,
+        allow=egress.allow,
+        deny=egress.deny_networks,
+        dns_servers=egress.dns_servers,
+        rules=egress.rules,
+    )
 
-    async def _run(self) -> None:
-        try:
-            while self._wanted:
-                await asyncio.sleep(0.2)  # Many changes share one pass.
-                self._wanted = False
-                referenced = self._tables.referenced_checkpoints()
-                self._pool.retain(referenced)
-                await self._store.collect(referenced)
-        finally:
-            self._running = False
+
+def _brief(record: SandboxRecord) -> SandboxRecord:
+    return replace(
+        record,
+        options=replace(record.options, egress=Egress()),
+        environment=replace(record.environment, variables={}, start="", launch=None),
+    )
+
+
+def _brief_template(template: Template) -> Template:
+    builds = {
+        tag: replace(build, environment=Environment(), furnishing=BootSetup())
+        for tag, build in template.builds.items()
+    }
+    return replace(template, builds=builds)
+
+
+def _brief_snapshot(snapshot: Tagged) -> Tagged:
+    template = replace(snapshot.template, builds={snapshot.tag: snapshot.build})
+    return Tagged(_brief_template(template), snapshot.tag)
+
+
+def _without_value(secret: Secret) -> Secret:
+    return replace(secret, ciphertext=b"")

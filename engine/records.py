@@ -136,6 +136,10 @@ class SandboxRecord(msgspec.Struct, frozen=True, kw_only=True):
     unresponsive_at_pause: bool = False
     damaged: bool = False  # The host has lost a write to its disk.
 
+    @property
+    def wakes_on_traffic(self) -> bool:
+        return self.options.auto_resume and self.has_memory
+
 
 class BootSetup(msgspec.Struct, frozen=True):
     """What is done to a template's booted disk, besides starting its services."""

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 import engine
 from e2b_compat.bench import commands, lifecycle, origin, overhead, transfers
 from e2b_compat.bench.rig import Rig, Timings
-from e2b_compat.server.main import engine_config
+from e2b_compat.server.configuration import engine_config
 from e2b_compat.services.recipes import load_recipe
 from e2b_compat.settings import Settings, UsageError
 from e2b_compat.tables import print_table

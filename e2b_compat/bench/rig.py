@@ -18,8 +18,8 @@ import e2b_compat
 import engine
 from e2b_compat.bench import origin
 from e2b_compat.client_file import ClientFile
+from e2b_compat.server.configuration import engine_config
 from e2b_compat.server.launcher import await_templates, start_server
-from e2b_compat.server.main import engine_config
 from e2b_compat.settings import Settings, UsageError
 
 PATIENCE_S = 900

@@ -5,7 +5,7 @@ import socket
 from collections.abc import Iterator
 
 from e2b_compat.client_file import ClientFile
-from e2b_compat.server.main import engine_config
+from e2b_compat.server.configuration import engine_config
 from e2b_compat.settings import Settings, UsageError
 from engine import Finding, check_host
 

@@ -3,7 +3,6 @@
 import argparse
 import importlib.metadata
 import json
-import logging
 import os
 import shlex
 import sys
@@ -13,15 +12,13 @@ from e2b_compat.cli import sandboxes, upkeep
 from e2b_compat.cli.parsing import add_command
 from e2b_compat.cli.run import ALREADY_SERVING, run_command
 from e2b_compat.client_file import ClientFile
-from e2b_compat.server import hangups
+from e2b_compat.server import hangups, logs
 from e2b_compat.settings import Settings, UsageError, load_settings
 
 
 def main() -> None:
     arguments = _parser().parse_args()
-    logging.basicConfig(
-        level=logging.INFO, format="%(asctime)s e2b-compat: %(message)s", datefmt="%X"
-    )
+    logs.use_text()
     try:
         sys.exit(arguments.action(load_settings(vars(arguments)), arguments))
     except BrokenPipeError:  # As under `head`.

@@ -50,7 +50,8 @@ class ControlPlane:
             wanted = f"Bearer {services.credentials.metrics_key}"
             if not same(request.headers.get("authorization", ""), wanted):
                 raise ApiError(401, "send the bearer token that `e2b-compat keys metrics` prints")
-            return Response(services.metrics.render(), media_type="text/plain; version=0.0.4")
+            text = await services.metrics.scrape(list(services.teams.limits))
+            return Response(text, media_type="text/plain; version=0.0.4")
         if request.method == "PUT" and path == uploads.PATH:
             return await uploads.receive(services, request)
         team = self._team(request)

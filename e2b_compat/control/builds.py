@@ -14,7 +14,7 @@ from e2b_compat.control.template_views import names_view
 from e2b_compat.http.bodies import JsonResponse, timestamp
 from e2b_compat.http.errors import ApiError
 from e2b_compat.http.requests import choice_parameter, int_parameter, levels_parameter
-from engine import DEFAULT_SHAPE, BuildEntry, Ceiling, EngineError, JobRecord
+from engine import BuildEntry, Ceiling, EngineError, JobRecord, LogQuery
 
 MAX_FREE_DISK_MIB = 1024 * 1024
 _REASON_ENTRIES = 20
@@ -34,67 +34,66 @@ class NewBuild(msgspec.Struct, rename="camel"):
 
 async def request(call: Call) -> Response:
     body, engine = call.body(NewBuild), call.services.engine
-    record = await engine.builds.request(
+    record = await engine.request_build(
         call.team,
         body.name or body.alias or "",
         body.tags or [],
-        DEFAULT_SHAPE.resized(body.cpu_count, body.memory_mb),
+        body.cpu_count,
+        body.memory_mb,
         Ceiling(body.max_cpu_count, body.max_memory_mb),
         body.min_free_disk_mb or 0,
     )
-    template = engine.catalog.get(call.team, record.template_id)
+    template = await engine.template(call.team, record.template_id)
     return JsonResponse(names_view(template) | {"buildID": record.id, "tags": record.tags}, 202)
 
 
 async def start(call: Call) -> Response:
-    record, builds = _record(call), call.services.engine.builds
+    record, key = await _record(call), call.request.headers.get("idempotency-key")
     try:
         plan = call.body(StartBuild).plan()
     except (ApiError, EngineError) as error:
-        builds.abandon(record, str(error))
+        await call.engine.abandon_build(call.team, record.id, str(error))
         raise
-    builds.start(record, plan, call.request.headers.get("idempotency-key"))
+    await call.engine.start_build(call.team, record.id, plan, key)
     return Response(status_code=202)
 
 
 async def status(call: Call) -> Response:
-    record = _record(call)  # First, so that a finished build's log is whole.
-    entries = await _entries(call, record)
-    offset = int_parameter(call.request, "logsOffset", 0)
+    record = await _record(call)  # First, so that a finished build's log is whole.
+    levels, offset = levels_parameter(call.request), int_parameter(call.request, "logsOffset", 0)
+    entries = await _entries(call, LogQuery(levels, _limit(call), offset))
     view: dict[str, object] = {
         "templateID": record.template_id,
         "buildID": record.id,
         "status": record.status,
         "logs": [],
-        "logEntries": _views(entries[offset : offset + _limit(call)]),
+        "logEntries": _views(entries),
     }
     if record.error:
-        own = [each for each in entries[-_REASON_ENTRIES:] if each.step == record.failed_step]
+        last = await _entries(call, LogQuery(levels, _REASON_ENTRIES, backward=True))
+        own = [each for each in reversed(last) if each.step == record.failed_step]
         reason = {"message": record.error, "step": record.failed_step, "logEntries": _views(own)}
         view["reason"] = reason
     return JsonResponse(view)
 
 
 async def logs(call: Call) -> Response:
-    entries = await _entries(call, _record(call))
+    levels, limit = levels_parameter(call.request), _limit(call)
     if choice_parameter(call.request, "direction", "forward", "backward") == "forward":
-        first_ms = int_parameter(call.request, "cursor", 0)
-        chosen = [each for each in entries if int(each.time * 1000) >= first_ms]
+        query = LogQuery(levels, limit, first_ms=int_parameter(call.request, "cursor", 0))
     else:
         last_ms = int_parameter(call.request, "cursor", 2**62)
-        chosen = [each for each in reversed(entries) if int(each.time * 1000) <= last_ms]
-    return JsonResponse({"logs": _views(chosen[: _limit(call)])})
+        query = LogQuery(levels, limit, last_ms=last_ms, backward=True)
+    return JsonResponse({"logs": _views(await _entries(call, query))})
 
 
-def _record(call: Call) -> JobRecord:
-    """By the build alone, since a template whose first build failed is gone."""
-    return call.services.engine.builds.get(call.team, call.path_parameter("build"))
+async def _record(call: Call) -> JobRecord:
+    """Find a build by its id alone, since a template whose first build failed is gone."""
+    return await call.engine.build(call.team, call.path_parameter("build"))
 
 
-async def _entries(call: Call, record: JobRecord) -> Sequence[BuildEntry]:
-    levels = levels_parameter(call.request)
-    entries = await call.services.engine.builds.log(record)
-    return [each for each in entries if each.level in levels] if "debug" not in levels else entries
+async def _entries(call: Call, query: LogQuery) -> list[BuildEntry]:
+    return await call.engine.build_log(call.team, call.path_parameter("build"), query)
 
 
 def _limit(call: Call) -> int:

@@ -10,9 +10,9 @@ from starlette.requests import Request
 
 from e2b_compat.http.errors import ApiError
 from e2b_compat.http.requests import decode_json
-from e2b_compat.services.bundle import Services
+from e2b_compat.services.bundle import Services, in_this_process
 from e2b_compat.services.gaps import Kind
-from engine import Sandbox, Template
+from engine import EngineApi, Sandbox, Template
 
 MAX_BODY_BYTES = 1024 * 1024
 _Body = TypeVar("_Body", bound=msgspec.Struct)
@@ -43,9 +43,19 @@ class Call:
     def path_parameter(self, name: str) -> str:
         return unquote(self.request.path_params[name])
 
+    @property
+    def engine(self) -> EngineApi:
+        return self.services.engine
+
+    @property
+    def sandbox_id(self) -> str:
+        return self.path_parameter("sandbox").partition("-")[0]
+
+    async def load_template(self) -> Template:
+        return await self.engine.template(self.team, self.path_parameter("template"))
+
     def template(self) -> Template:
-        return self.services.engine.catalog.get(self.team, self.path_parameter("template"))
+        return in_this_process(self.engine).catalog.get(self.team, self.path_parameter("template"))
 
     def sandbox(self) -> Sandbox:
-        sandbox_id = self.path_parameter("sandbox").partition("-")[0]
-        return self.services.engine.sandboxes.get(self.team, sandbox_id)
+        return in_this_process(self.engine).sandboxes.get(self.team, self.sandbox_id)

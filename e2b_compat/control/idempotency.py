@@ -67,7 +67,7 @@ async def _replay_or_create(
     )
     try:
         record = await create()
-    except EngineError:
+    except (EngineError, ApiError):
         await database.write((f"DELETE FROM idempotent_creates {_WHERE}", slot))
         raise
     # The reply needs no variables or header rules, and they should not outlive the sandbox.

@@ -10,10 +10,10 @@ from starlette.responses import Response
 from e2b_compat.control import idempotency, missing_templates
 from e2b_compat.control.call import Call
 from e2b_compat.control.creation import MAX_TIMEOUT_S, NewSandbox, Retention
-from e2b_compat.control.views import connection_view, detail_view
+from e2b_compat.control.views import connection_view, described_view
 from e2b_compat.http.bodies import JsonResponse
 from e2b_compat.http.errors import ApiError, as_api_error
-from engine import EngineError, OnTimeout, Sandbox, SandboxPaused, SandboxRecord, TemplateMissing
+from engine import EngineError, OnTimeout, SandboxPaused, SandboxRecord, TemplateMissing
 
 MAX_FORKS = 100
 _TIMEOUT_S, _OLD_TIMEOUT_S = 300, 15
@@ -58,7 +58,7 @@ async def create(call: Call) -> Response:
             _TIMEOUT_S if call.request.scope["path"].startswith("/v2/") else _OLD_TIMEOUT_S
         )
     except (ApiError, EngineError):
-        # Not why, which may quote a variable or a header. The engine logs all later failures.
+        # The reason is left out, as it may quote a secret. The engine logs all later failures.
         fields = {"fields": {"team": call.team}}
         _log.warning(
             "A create was refused for team %s: its request is invalid", call.team, extra=fields
@@ -67,13 +67,12 @@ async def create(call: Call) -> Response:
 
     async def make() -> SandboxRecord:
         try:
-            sandbox = await call.services.engine.sandboxes.create(
+            return await call.engine.create(
                 call.team, body.template, options, vcpus=body.cpu_count, memory_mib=body.memory_mb
             )
         except TemplateMissing as error:
             call.note_gap("missing template", error.name)
             raise ApiError(404, missing_templates.explained(error)) from None
-        return sandbox.record
 
     key = call.request.headers.get("idempotency-key")
     record = await (make() if key is None else idempotency.once(call, key, body, make))
@@ -81,44 +80,48 @@ async def create(call: Call) -> Response:
 
 
 async def describe(call: Call) -> Response:
-    return JsonResponse(detail_view(call.services, call.sandbox().record))
+    return JsonResponse(
+        described_view(call.services, await call.engine.describe(call.team, call.sandbox_id))
+    )
 
 
 async def kill(call: Call) -> Response:
-    await call.services.engine.sandboxes.kill(call.sandbox())
+    await call.engine.kill(call.team, call.sandbox_id)
     return Response(status_code=204)
 
 
 async def set_timeout(call: Call) -> Response:
     seconds = min(max(call.body(SetTimeout).timeout, 0), MAX_TIMEOUT_S)
-    await call.services.engine.sandboxes.set_timeout(call.sandbox(), seconds)
+    await call.engine.set_timeout(call.team, call.sandbox_id, seconds)
     return Response(status_code=204)
 
 
 async def refresh(call: Call) -> Response:
     seconds = max(call.body(Refresh).duration, _OLD_TIMEOUT_S)
-    await call.services.engine.sandboxes.set_timeout(call.sandbox(), seconds, only_extend=True)
+    await call.engine.set_timeout(call.team, call.sandbox_id, seconds, only_extend=True)
     return Response(status_code=204)
 
 
 async def connect(call: Call) -> Response:
-    sandbox = call.sandbox()
-    resumed = await _connect(call, sandbox, _TIMEOUT_S)
-    return JsonResponse(connection_view(call.services, sandbox.record), 201 if resumed else 200)
+    record, resumed = await _connect(call, _TIMEOUT_S)
+    return JsonResponse(connection_view(call.services, record), 201 if resumed else 200)
 
 
 async def resume(call: Call) -> Response:
-    sandbox = call.sandbox()
-    if not await _connect(call, sandbox, _OLD_TIMEOUT_S):
-        raise ApiError(409, f"sandbox {sandbox.id} is already running")
-    return JsonResponse(connection_view(call.services, sandbox.record), 201)
+    record, resumed = await _connect(call, _OLD_TIMEOUT_S)
+    if not resumed:
+        raise ApiError(409, f"sandbox {record.id} is already running")
+    return JsonResponse(connection_view(call.services, record), 201)
 
 
 async def pause(call: Call) -> Response:
     body = call.body(Pause)
     try:
-        await call.services.engine.sandboxes.pause(
-            call.sandbox(), memory=body.memory is not False, strict=bool(body.require_healthy_guest)
+        await call.engine.pause(
+            call.team,
+            call.sandbox_id,
+            memory=body.memory is not False,
+            strict=bool(body.require_healthy_guest),
         )
     except SandboxPaused as error:  # The only 409 here: the SDK takes any for "already paused".
         raise ApiError(409, str(error)) from None
@@ -128,31 +131,30 @@ async def pause(call: Call) -> Response:
 async def fork(call: Call) -> Response:
     body = call.body(Fork)
     try:
-        children = await call.services.engine.sandboxes.fork(
-            call.sandbox(), body.count, body.timeout
-        )
+        children = await call.engine.fork(call.team, call.sandbox_id, body.count, body.timeout)
     except SandboxPaused as error:
         raise ApiError(409, f"{error} and cannot be forked; resume it first") from None
     results = [
-        {"sandbox": connection_view(call.services, child.record)}
-        if isinstance(child, Sandbox)
-        else {"error": as_api_error(child).body()}
-        for child in children
+        {"error": as_api_error(failure.error()).body()}
+        if failure
+        else {"sandbox": record and connection_view(call.services, record)}
+        for record, failure in children
     ]
     return JsonResponse(results, 201)
 
 
 async def set_paused_retention(call: Call) -> Response:
     seconds = call.body(PausedRetention).paused_retention_seconds
-    await call.services.engine.sandboxes.set_paused_retention(call.sandbox(), seconds)
+    await call.engine.set_paused_retention(call.team, call.sandbox_id, seconds)
     return Response(status_code=204)
 
 
-async def _connect(call: Call, sandbox: Sandbox, default_timeout_s: int) -> bool:
+async def _connect(call: Call, default_timeout_s: int) -> tuple[SandboxRecord, bool]:
     body = call.body(Connect)
     on_timeout = {None: None, True: OnTimeout.PAUSE, False: OnTimeout.KILL}[body.auto_pause]
-    return await call.services.engine.sandboxes.connect(
-        sandbox,
+    return await call.engine.connect(
+        call.team,
+        call.sandbox_id,
         min(default_timeout_s if body.timeout is None else body.timeout, MAX_TIMEOUT_S),
         reboot=body.memory is False,
         vcpus=body.cpu_count,

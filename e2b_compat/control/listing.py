@@ -1,75 +1,87 @@
 """Routes that list sandboxes."""
 
 import datetime
-from collections.abc import Iterable, Iterator
+from collections.abc import AsyncIterator
 from urllib.parse import unquote
 
 from starlette.responses import Response
 
 from e2b_compat.control.call import Call
-from e2b_compat.control.paging import Place, cursor, take
-from e2b_compat.control.views import listed_view, trouble_view
+from e2b_compat.control.paging import MAX_PAGE, Place, cursor, page_size, take
+from e2b_compat.control.views import status_view
 from e2b_compat.http.bodies import JsonResponse
 from e2b_compat.http.errors import ApiError
 from e2b_compat.http.requests import choice_parameter, list_parameter
-from engine import Reference, Sandbox, SandboxRecord
+from engine import (
+    EngineApi,
+    Reference,
+    SandboxQuery,
+    SandboxStatus,
+    TemplateMissing,
+)
 
 _STATES = {"running", "paused"}
 
 
 async def list_sandboxes(call: Call) -> Response:
-    query = call.request.query_params
-    states = list_parameter(call.request, "state") or _STATES
+    request, parameters = call.request, call.request.query_params
+    states = list_parameter(request, "state") or _STATES
     if not states <= _STATES:
         raise ApiError(400, "state must be running, paused or both")
-    ascending = choice_parameter(call.request, "order", "desc", "asc") == "asc"
-    owned = call.services.engine.sandboxes.owned_by(
-        call.team, cursor(call.request), ascending=ascending
+    since = parameters.get("startedAfter")
+    query = SandboxQuery(
+        paused=None if states == _STATES else "paused" in states,
+        ascending=choice_parameter(request, "order", "desc", "asc") == "asc",
+        metadata=parse_metadata_filter(parameters.get("metadata", "")),
+        started_since=None if since is None else _parse_time(since),
+        template_id=await _template_id(call, parameters.get("template", "")),
     )
-    records = _matching(call, owned, states)
-    if "startedAfter" in query:
-        earliest = _parse_time(query["startedAfter"])
-        # Rounded as clients were shown it, so that a sandbox's own start time includes it.
-        records = (record for record in records if round(record.started_at, 6) >= earliest)
-    if query.get("template"):
-        reference = Reference.parse(query["template"])
-        if reference.tag:
-            raise ApiError(400, "the template filter takes an id or a name, without a tag")
-        template = call.services.engine.catalog.visible(call.team, reference)
-        records = (record for record in records if template and record.template_id == template.id)
-    chosen, headers = take(call.request, records, _place)
-    return JsonResponse(_views(call, chosen), headers=headers)
+    found = await call.engine.page(call.team, query, cursor(request), page_size(request) + 1)
+    chosen, headers = take(request, found, _place)
+    return JsonResponse(list(map(status_view, chosen)), headers=headers)
 
 
 async def list_running(call: Call) -> Response:
-    owned = call.services.engine.sandboxes.owned_by(call.team)
-    return JsonResponse(_views(call, _matching(call, owned, {"running"})))
+    metadata = parse_metadata_filter(call.request.query_params.get("metadata", ""))
+    found = every_match(call.engine, call.team, SandboxQuery(paused=False, metadata=metadata))
+    return JsonResponse([status_view(each) async for each in found])
+
+
+async def every_match(
+    engine: EngineApi, team: str, query: SandboxQuery
+) -> AsyncIterator[SandboxStatus]:
+    """Yield the sandboxes of every page."""
+    after = None
+    while True:
+        found = await engine.page(team, query, after, MAX_PAGE)
+        for status in found:
+            yield status
+        if len(found) < MAX_PAGE:
+            return
+        after = _place(found[-1])
 
 
 def parse_metadata_filter(text: str) -> dict[str, str]:
-    """Clients encode each key and value, then the joined pairs, before the query's own encoding."""
+    """Decode a filter. Clients encode each key and value, and then the joined pairs again."""
     pairs = [pair.split("=") for pair in unquote(text).split("&")] if text else []
     if any(len(pair) != 2 for pair in pairs):
         raise ApiError(400, "the metadata filter must be key=value pairs joined by &")
     return {unquote(key): unquote(value) for key, value in pairs}
 
 
-def _matching(call: Call, owned: Iterator[Sandbox], states: set[str]) -> Iterator[SandboxRecord]:
-    wanted = parse_metadata_filter(call.request.query_params.get("metadata", "")).items()
-    return (
-        each.record
-        for each in owned
-        if ("paused" if each.paused else "running") in states
-        and wanted <= each.record.options.metadata.items()
-    )
+async def _template_id(call: Call, name: str) -> str | None:
+    if not name:
+        return None
+    if Reference.parse(name).tag:
+        raise ApiError(400, "the template filter takes an id or a name, without a tag")
+    try:
+        return (await call.engine.template(call.team, name)).id
+    except TemplateMissing:
+        return ""  # No sandbox matches this.
 
 
-def _views(call: Call, records: Iterable[SandboxRecord]) -> list[dict[str, object]]:
-    return [listed_view(each) | trouble_view(call.services, each) for each in records]
-
-
-def _place(record: SandboxRecord) -> Place:
-    return record.started_at, record.id
+def _place(status: SandboxStatus) -> Place:
+    return status.record.started_at, status.record.id
 
 
 def _parse_time(text: str) -> float:

@@ -1,5 +1,6 @@
 """Routes for the operator: teams, keys, shared templates and the disk. No team's key opens them."""
 
+import contextlib
 import time
 from typing import Annotated
 
@@ -8,9 +9,10 @@ from msgspec import UNSET, Meta, UnsetType
 from starlette.responses import Response
 
 from e2b_compat.control.call import Call
+from e2b_compat.control.listing import every_match
 from e2b_compat.http.bodies import JsonResponse, timestamp
 from e2b_compat.services.credentials import key_id
-from engine import Limits
+from engine import Limits, NotFound, SandboxQuery
 
 _Limit = Annotated[int, Meta(ge=0, le=2**40)] | None
 
@@ -87,14 +89,14 @@ async def revoke_key(call: Call) -> Response:
 
 async def publish(call: Call) -> Response:
     body, services = call.body(Publication), call.services
-    template = await services.engine.sharing.publish(
+    template = await call.engine.publish(
         services.teams.require(body.team), body.template, call.path_parameter("name")
     )
     return JsonResponse({"name": template.name, "id": template.id, "tags": sorted(template.builds)})
 
 
 async def unpublish(call: Call) -> Response:
-    await call.services.engine.sharing.withdraw(call.path_parameter("name"))
+    await call.engine.unpublish(call.path_parameter("name"))
     return Response(status_code=204)
 
 
@@ -103,13 +105,12 @@ async def metrics_key(call: Call) -> Response:
 
 
 async def disk(call: Call) -> Response:
-    quotas = call.services.engine.quotas
     teams = []
-    for name, limits in sorted(quotas.limits.items()):
-        use = (await quotas.disk_use(name))._asdict()
+    for name, limits in sorted(call.services.teams.limits.items()):
+        use = (await call.engine.disk_use(name))._asdict()
         sizes = {f"{kind}_mib": size for kind, size in use.items()}
         teams.append({"team": name, **sizes, "limit_mib": limits.disk_mib})
-    return JsonResponse({"free_mib": quotas.free_mib(), "teams": teams})
+    return JsonResponse({"free_mib": await call.engine.free_mib(), "teams": teams})
 
 
 async def prune(call: Call) -> Response:
@@ -117,9 +118,13 @@ async def prune(call: Call) -> Response:
     deleted = []
     if days is not None:
         cutoff = time.time() - days * 86400
-        owned = [each for team in engine.quotas.limits for each in engine.sandboxes.owned_by(team)]
-        deleted = [each.id for each in owned if await engine.sandboxes.kill_if_paused(each, cutoff)]
-    freed_mib = await engine.builds.clear_cache() // 2**20
+        for team in list(call.services.teams.limits):
+            async for each in every_match(engine, team, SandboxQuery(paused=True)):
+                with contextlib.suppress(NotFound):  # It has been killed meanwhile.
+                    old = (each.record.paused_at or 0) <= cutoff
+                    if old and await engine.kill_if_paused(team, each.record.id, cutoff):
+                        deleted.append(each.record.id)
+    freed_mib = await engine.clear_build_cache() // 2**20
     return JsonResponse({"build_cache_mib": freed_mib, "sandboxes": deleted})
 
 

@@ -46,10 +46,14 @@ def take(
     request: Request, ordered: Iterable[_T], place: Callable[[_T], Place]
 ) -> tuple[list[_T], dict[str, str] | None]:
     """Like `choose`, for items that are in order and come after the cursor."""
-    limit = int_parameter(request, "limit", MAX_PAGE, 1, MAX_PAGE)
+    limit = page_size(request)
     chosen = list(itertools.islice(ordered, limit + 1))
     more = len(chosen) > limit
     return chosen[:limit], {"X-Next-Token": encode_cursor(place(chosen[-2]))} if more else None
+
+
+def page_size(request: Request) -> int:
+    return int_parameter(request, "limit", MAX_PAGE, 1, MAX_PAGE)
 
 
 def cursor(request: Request) -> Place | None:

@@ -38,7 +38,7 @@ class NewSecret(SecretUpdate, kw_only=True):
 
 async def create(call: Call) -> Response:
     body = call.body(NewSecret)
-    secret = await call.services.engine.vault.create(
+    secret = await call.engine.create_secret(
         call.team,
         body.name,
         body.value,
@@ -50,25 +50,23 @@ async def create(call: Call) -> Response:
 
 async def update(call: Call) -> Response:
     body, name = call.body(SecretUpdate), call.path_parameter("secret")
-    secret = await call.services.engine.vault.update(
-        call.team, name, body.value, body.checked_metadata()
-    )
+    secret = await call.engine.update_secret(call.team, name, body.value, body.checked_metadata())
     return JsonResponse(_view(secret, with_placeholder=False))
 
 
 async def describe(call: Call) -> Response:
-    secret = call.services.engine.vault.get(call.team, call.path_parameter("secret"))
+    secret = await call.engine.secret(call.team, call.path_parameter("secret"))
     wanted = call.request.query_params.get("includePlaceholder", "").lower() != "false"
     return JsonResponse(_view(secret, with_placeholder=wanted))
 
 
 async def list_secrets(call: Call) -> Response:
-    secrets = call.services.engine.vault.owned_by(call.team)
+    secrets = await call.engine.secrets(call.team)
     return page(call.request, secrets, lambda secret: (secret.created_at, secret.id), _view)
 
 
 async def delete(call: Call) -> Response:
-    await call.services.engine.vault.delete(call.team, call.path_parameter("secret"))
+    await call.engine.delete_secret(call.team, call.path_parameter("secret"))
     return Response(status_code=204)
 
 

@@ -26,13 +26,13 @@ class RemoveTags(msgspec.Struct):
 async def assign(call: Call) -> Response:
     body = call.body(AssignTags)
     tags = checked_tags(body.tags)
-    build = await call.services.engine.catalog.assign_tags(call.team, body.target, tags)
-    return JsonResponse({"tags": tags, "buildID": build.id}, 201)
+    build_id = await call.engine.assign_tags(call.team, body.target, tags)
+    return JsonResponse({"tags": tags, "buildID": build_id}, 201)
 
 
 async def remove(call: Call) -> Response:
     body = call.body(RemoveTags)
-    await call.services.engine.catalog.remove_tags(call.team, body.name, checked_tags(body.tags))
+    await call.engine.remove_tags(call.team, body.name, body.tags)
     return Response(status_code=204)
 
 
@@ -40,15 +40,16 @@ async def list_tags(call: Call) -> Response:
     return JsonResponse(
         [
             {"tag": tag, "buildID": build.id, "createdAt": timestamp(build.tagged_at)}
-            for tag, build in sorted(call.template().builds.items())
+            for tag, build in sorted((await call.load_template()).builds.items())
         ]
     )
 
 
 async def count(call: Call) -> Response:
-    return JsonResponse({"total": len(call.template().builds)})
+    return JsonResponse({"total": len((await call.load_template()).builds)})
 
 
 async def exists(call: Call) -> Response:
-    builds, [tag] = call.template().builds, checked_tags([call.request.query_params.get("tag", "")])
+    builds = (await call.load_template()).builds
+    [tag] = checked_tags([call.request.query_params.get("tag", "")])
     return JsonResponse({"exists": tag in builds, "normalizedTag": tag})

@@ -7,7 +7,12 @@ from starlette.responses import Response
 from e2b_compat.control.call import Call
 from e2b_compat.http.bodies import JsonResponse, timestamp
 from e2b_compat.http.errors import ApiError
-from e2b_compat.http.requests import choice_parameter, int_parameter, levels_parameter
+from e2b_compat.http.requests import (
+    choice_parameter,
+    int_parameter,
+    levels_parameter,
+    list_parameter,
+)
 from engine import LogEntry, Sample
 
 _MAX_LOGS = 1000
@@ -19,23 +24,22 @@ async def metrics(call: Call) -> Response:
     end = int_parameter(call.request, "end", _FAR_FUTURE)
     if start > end:
         raise ApiError(400, "start must not be after end")
-    samples = [each for each in call.sandbox().samples if start <= int(each.time) <= end]
+    samples = await call.engine.samples(call.team, call.sandbox_id)
+    samples = [each for each in samples if start <= int(each.time) <= end]
     return JsonResponse([_metric(sample) for sample in samples])
 
 
 async def latest_metrics(call: Call) -> Response:
-    wanted = set(",".join(call.request.query_params.getlist("sandbox_ids")).split(","))
-    owned = call.services.engine.sandboxes.owned_by(call.team)
-    latest = {
-        each.id: _metric(each.samples[-1]) for each in owned if each.id in wanted and each.samples
-    }
+    wanted = list(list_parameter(call.request, "sandbox_ids"))
+    samples = await call.engine.latest_samples(call.team, wanted)
+    latest = {sandbox_id: _metric(sample) for sandbox_id, sample in samples.items()}
     return JsonResponse({"sandboxes": latest})
 
 
 async def old_logs(call: Call) -> Response:
     start_ms = int_parameter(call.request, "start", 0)
     limit = int_parameter(call.request, "limit", _MAX_LOGS)
-    entries = [entry for entry in call.sandbox().logs if entry.time * 1000 >= start_ms][:limit]
+    entries = [entry for entry in await _log_of(call) if entry.time * 1000 >= start_ms][:limit]
     lines = [{"timestamp": timestamp(entry.time), "line": _line(entry)} for entry in entries]
     return JsonResponse({"logs": lines, "logEntries": [_log_entry(entry) for entry in entries]})
 
@@ -48,7 +52,7 @@ async def logs(call: Call) -> Response:
     search = request.query_params.get("search", "")
     entries = [
         entry
-        for entry in call.sandbox().logs
+        for entry in await _log_of(call)
         if (int(entry.time * 1000) >= cursor_ms if forward else int(entry.time * 1000) <= cursor_ms)
         and entry.level in levels
         and search in entry.message
@@ -62,6 +66,11 @@ async def logs(call: Call) -> Response:
 async def gaps(call: Call) -> Response:
     counts = call.services.gaps.by_team[call.team]
     return JsonResponse([{**gap._asdict(), "count": count} for gap, count in counts.items()])
+
+
+async def _log_of(call: Call) -> list[LogEntry]:
+    await call.services.notes.flush()
+    return await call.engine.logs(call.team, call.sandbox_id)
 
 
 def _metric(sample: Sample) -> dict[str, object]:
@@ -79,7 +88,7 @@ def _metric(sample: Sample) -> dict[str, object]:
 
 
 def _line(entry: LogEntry) -> str:
-    """E2B's command line reads each as JSON."""
+    """Write an entry as JSON, which is how E2B's command line reads each line."""
     return json.dumps({"level": entry.level, "logger": "sandbox", "message": entry.message})
 
 

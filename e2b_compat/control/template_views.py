@@ -4,7 +4,18 @@ import collections
 
 from e2b_compat.control.views import ENVD_VERSION
 from e2b_compat.http.bodies import timestamp
-from engine import BUILT_IN, DEFAULT_TAG, SHARED, Build, Engine, JobRecord, JobStatus, Template
+from e2b_compat.services.bundle import in_this_process
+from engine import (
+    BUILT_IN,
+    DEFAULT_TAG,
+    SHARED,
+    Build,
+    BuildHistory,
+    EngineApi,
+    JobRecord,
+    JobStatus,
+    Template,
+)
 
 View = dict[str, object]
 
@@ -21,16 +32,19 @@ def names_view(template: Template) -> View:
 
 
 class TemplateViews:
-    """For one team, whose builds it reads once."""
+    """Describes one team's templates. Without `history`, it reads that from a local engine."""
 
-    def __init__(self, engine: Engine, team: str) -> None:
-        self._spawns = engine.sandboxes.spawns
+    def __init__(self, engine: EngineApi, team: str, history: BuildHistory | None = None) -> None:
+        if history is None:
+            local = in_this_process(engine)
+            history = BuildHistory(local.builds.history(team), local.sandboxes.spawns)
+        self._spawns = history.spawns
         self._jobs = collections.defaultdict[str, list[JobRecord]](list)
-        for job in engine.builds.history(team):
+        for job in history.jobs:
             self._jobs[job.template_id].append(job)
 
     def builds(self, template: Template) -> list[JobRecord]:
-        """Oldest first. A snapshot, or a build older than the history, counts as one too."""
+        """Return the builds, oldest first, with snapshots and builds older than the history."""
         tags = collections.defaultdict[str, list[str]](list)
         for tag, build in template.builds.items():
             tags[build.id].append(tag)

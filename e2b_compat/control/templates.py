@@ -9,7 +9,7 @@ from e2b_compat.control.template_views import TemplateViews, names_view
 from e2b_compat.http.bodies import JsonResponse
 from e2b_compat.http.errors import ApiError, Unsupported
 from e2b_compat.http.requests import list_parameter
-from engine import BUILT_IN, SHARED, JobRecord, JobStatus, Template
+from engine import JobRecord, JobStatus, Template
 
 
 class UpdateTemplate(msgspec.Struct):
@@ -17,49 +17,42 @@ class UpdateTemplate(msgspec.Struct):
 
 
 async def readiness(call: Call) -> Response:
-    built_ins = call.services.engine.built_ins
-    states = built_ins.readiness().items()
-    return JsonResponse(
-        [
-            {"name": name, **each._asdict(), "pooled": built_ins.pooled(name)}
-            for name, each in states
-        ]
-    )
+    return JsonResponse([each._asdict() for each in await call.engine.built_in_statuses()])
 
 
 async def list_built_in(call: Call) -> Response:
-    engine = call.services.engine
-    served = engine.built_ins.readiness()
-    templates = [each for each in engine.catalog.templates(BUILT_IN) if each.name in served]
-    templates += engine.catalog.templates(SHARED)
-    return JsonResponse(list(map(_views(call).listed, templates)))
+    templates = await call.engine.public_templates()
+    return JsonResponse(list(map((await _views(call)).listed, templates)))
 
 
 async def list_all(call: Call) -> Response:
-    return JsonResponse(list(map(_views(call).listed, sorted(_built(call), key=_place))))
+    templates = sorted(await call.engine.own_templates(call.team), key=_place)
+    return JsonResponse(list(map((await _views(call)).listed, templates)))
 
 
 async def list_page(call: Call) -> Response:
-    return page(call.request, _built(call), _place, _views(call).listed)
+    templates = await call.engine.own_templates(call.team)
+    return page(call.request, templates, _place, (await _views(call)).listed)
 
 
 async def look_up(call: Call) -> Response:
-    return JsonResponse(names_view(call.template()))
+    return JsonResponse(names_view(await call.load_template()))
 
 
 async def describe(call: Call) -> Response:
-    return JsonResponse(_views(call).detailed(call.template()))
+    template, views = await call.load_template(), await _views(call)
+    return JsonResponse(views.detailed(template))
 
 
 async def describe_with_builds(call: Call) -> Response:
-    template, views = call.template(), _views(call)
+    template, views = await call.load_template(), await _views(call)
     jobs, headers = choose(call.request, views.builds(template), _place)
     builds = [views.build(template, job) for job in jobs]
     return JsonResponse(views.listed(template) | {"builds": builds}, headers=headers)
 
 
 async def list_builds(call: Call) -> Response:
-    template, views = call.template(), _views(call)
+    template, views = await call.load_template(), await _views(call)
     statuses = list_parameter(call.request, "statuses") or set(JobStatus)
     if not statuses <= set(JobStatus):
         raise ApiError(400, f"statuses must be among: {', '.join(JobStatus)}")
@@ -71,28 +64,19 @@ async def list_builds(call: Call) -> Response:
 
 
 async def update(call: Call) -> Response:
-    template = call.template()
+    template = await call.load_template()
     if call.body(UpdateTemplate).public:
         raise Unsupported("Publishing a template without the operator")
     return JsonResponse(names_view(template))
 
 
 async def delete(call: Call) -> Response:
-    await call.services.engine.builds.delete_template(call.team, call.path_parameter("template"))
+    await call.engine.delete_template(call.team, call.path_parameter("template"))
     return Response(status_code=204)
 
 
-def _built(call: Call) -> list[Template]:
-    """The team's templates, without those that are only snapshots."""
-    return [
-        template
-        for template in call.services.engine.catalog.templates(call.team)
-        if not (template.builds and all(each.source_sandbox for each in template.builds.values()))
-    ]
-
-
-def _views(call: Call) -> TemplateViews:
-    return TemplateViews(call.services.engine, call.team)
+async def _views(call: Call) -> TemplateViews:
+    return TemplateViews(call.engine, call.team, await call.engine.build_history(call.team))
 
 
 def _place(item: Template | JobRecord) -> Place:

@@ -21,12 +21,13 @@ _VALID_S = 3600
 
 
 async def link(call: Call) -> Response:
-    services, template, label = call.services, call.template(), call.path_parameter("label")
+    services, label = call.services, call.path_parameter("label")
+    template = await call.load_template()
     if not re.fullmatch(LABEL, label):
         raise ApiError(400, "the hash must be 64 lower-case hexadecimal digits")
     fields = {"team": call.team, "label": label, "expires": str(int(time.time()) + _VALID_S)}
     query = urlencode(fields | {"signature": services.credentials.upload_signature(**fields)})
-    present = services.engine.builds.has_upload(call.team, template.id, label)
+    present = await call.engine.has_upload(call.team, template.id, label)
     # The client may know the server by another name than its domain.
     host = call.request.headers.get("host", f"api.{services.domain}")
     return JsonResponse({"present": present, "url": f"https://{host}{PATH}?{query}"}, 201)
@@ -43,5 +44,5 @@ async def receive(services: Services, request: Request) -> Response:
     charge_to(request, f"team {team}")
     chunked = "transfer-encoding" in request.headers
     size = 0 if chunked else int(request.headers.get("content-length", 0))
-    await services.engine.builds.store_upload(team, label, size, stream_body(request))
+    await services.engine.store_upload(team, label, size, stream_body(request))
     return Response()

@@ -2,8 +2,8 @@
 
 from e2b_compat.control.network import network_view
 from e2b_compat.http.bodies import timestamp
-from e2b_compat.services.bundle import Services
-from engine import OnTimeout, SandboxRecord, State, Tagged
+from e2b_compat.services.bundle import Services, in_this_process
+from engine import OnTimeout, Sandbox, SandboxDetails, SandboxRecord, SandboxStatus, State, Tagged
 
 ENVD_VERSION = "0.6.13"  # Opens every version gate in the SDK.
 _CLIENT_ID = "e2bcompat"
@@ -35,9 +35,13 @@ def listed_view(record: SandboxRecord) -> dict[str, object]:
     return view
 
 
-def detail_view(services: Services, record: SandboxRecord) -> dict[str, object]:
-    options = record.options
-    view = listed_view(record) | {
+def status_view(status: SandboxStatus) -> dict[str, object]:
+    return listed_view(status.record) | _trouble(status)
+
+
+def described_view(services: Services, details: SandboxDetails) -> dict[str, object]:
+    record, options = details.status.record, details.status.record.options
+    view = status_view(details.status) | {
         "envdAccessToken": services.credentials.access_token(record.id),
         "allowInternetAccess": options.egress.allow_internet,
         "lifecycle": {
@@ -45,20 +49,24 @@ def detail_view(services: Services, record: SandboxRecord) -> dict[str, object]:
             "autoResume": options.auto_resume,
         },
     }
-    if network := network_view(options, services.engine.uninspected_names(options.egress)):
+    if network := network_view(options, details.uninspected_names):
         view["network"] = network
     if record.state is State.PAUSED:
         view["envdUnresponsiveAtPause"] = record.unresponsive_at_pause
     else:
         view["domain"] = services.domain
-    return view | trouble_view(services, record)
+    return view
+
+
+def detail_view(services: Services, record: SandboxRecord) -> dict[str, object]:
+    uninspected = in_this_process(services.engine).uninspected_names(record.options.egress)
+    details = SandboxDetails(SandboxStatus(record, 0), uninspected)
+    return described_view(services, details) | trouble_view(services, record)
 
 
 def trouble_view(services: Services, record: SandboxRecord) -> dict[str, object]:
-    """Fields of our own, which are absent while all is well."""
-    sandbox = services.engine.sandboxes.find(record.id)
-    fields = {"stalled": sandbox.stall, "damaged": sandbox.damaged} if sandbox else {}
-    return {name: value for name, value in fields.items() if value}
+    sandbox = in_this_process(services.engine).sandboxes.find(record.id)
+    return _trouble(sandbox) if sandbox else {}
 
 
 def snapshot_view(snapshot: Tagged) -> dict[str, object]:
@@ -66,6 +74,12 @@ def snapshot_view(snapshot: Tagged) -> dict[str, object]:
     name = f"{template.owner}/{template.name}" if template.name else template.id
     full_name = f"{name}:{snapshot.tag}"
     return {"snapshotID": full_name, "names": [full_name] if template.name else []}
+
+
+def _trouble(sandbox: SandboxStatus | Sandbox) -> dict[str, object]:
+    """Return two fields that E2B does not have. They are absent while all is well."""
+    fields = {"stalled": sandbox.stall, "damaged": sandbox.damaged}
+    return {name: value for name, value in fields.items() if value}
 
 
 def _identity(record: SandboxRecord) -> dict[str, object]:

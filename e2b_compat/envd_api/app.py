@@ -13,8 +13,8 @@ from e2b_compat.envd_api.upload import upload
 from e2b_compat.http.bodies import JsonResponse
 from e2b_compat.http.errors import ApiError, sandbox_not_found
 from e2b_compat.services.bundle import Services
-from e2b_compat.services.reach import reach, require_reachable
-from engine import GuestUnavailable, Sandbox
+from e2b_compat.services.reach import Target, reach, require_reachable
+from engine import GuestUnavailable
 
 _SERVICES = {"/process.Process": process.METHODS, "/filesystem.Filesystem": filesystem.METHODS}
 _READS = {
@@ -24,7 +24,7 @@ _READS = {
 }
 
 
-async def serve_envd(services: Services, sandbox: Sandbox, request: Request, send: Send) -> None:
+async def serve_envd(services: Services, sandbox: Target, request: Request, send: Send) -> None:
     route = (request.method, request.scope["path"])
     require_reachable(services, sandbox)
     if route != ("GET", "/health") or sandbox.paused:  # Only the token's holder may wake it.
@@ -48,9 +48,10 @@ async def serve_envd(services: Services, sandbox: Sandbox, request: Request, sen
         if route == ("POST", "/files"):
             response: Response = JsonResponse(await upload(guest, request))
         else:
-            response = _answer_from_host(services, sandbox, request)
+            response = await _answer_from_host(services, sandbox, request)
     except GuestUnavailable:
-        if guest.ended and not sandbox.serving:
+        status = await services.guests.find(sandbox.id)
+        if guest.ended and not (status and status.serving):
             raise sandbox_not_found(sandbox.id) from None
         raise
     await response(request.scope, request.receive, send)
@@ -61,22 +62,22 @@ async def _unimplemented(rpc: Rpc) -> object:
     raise RpcError("unimplemented", f"{rpc.request.scope['path'][:200]} is not implemented")
 
 
-def _note_unknown(services: Services, sandbox: Sandbox, request: Request) -> None:
+def _note_unknown(services: Services, sandbox: Target, request: Request) -> None:
     what = f"{request.method} {request.scope['path']} of envd"
     services.gaps.note(sandbox.record.owner, "unknown route", what, request.headers)
 
 
-def _answer_from_host(services: Services, sandbox: Sandbox, request: Request) -> Response:
-    route = (request.method, request.scope["path"])
+async def _answer_from_host(services: Services, sandbox: Target, request: Request) -> Response:
+    route, owner = (request.method, request.scope["path"]), sandbox.record.owner
     if route == ("GET", "/health"):
         return Response(status_code=204, headers={"Cache-Control": "no-store"})
     if route == ("GET", "/envs"):
-        return JsonResponse(services.engine.sandboxes.variables(sandbox))
+        return JsonResponse(await services.engine.variables(owner, sandbox.id))
     if route == ("GET", "/metrics"):
-        if not sandbox.samples:
+        sample = (await services.engine.latest_samples(owner, [sandbox.id])).get(sandbox.id)
+        if sample is None:
             raise ApiError(503, "the first sample is taken within 5 s of the sandbox's start")
         names = "ts cpu_count cpu_used_pct mem_total mem_used mem_cache disk_total disk_used"
-        sample = sandbox.samples[-1]
         return JsonResponse(dict(zip(names.split(), (int(sample.time), *sample[1:]), strict=True)))
     _note_unknown(services, sandbox, request)
     raise ApiError(404, f"no route for {route[0]} {route[1][:200]}")

@@ -93,7 +93,7 @@ async def start(rpc: Rpc) -> AsyncGenerator[object]:
                 rpc.sandbox.note(f"Process {pid} started")
             elif isinstance(event, wire.Exited):
                 if event.out_of_memory:
-                    rpc.sandbox.log(f"Process {pid} was killed: out of memory", "warn")
+                    rpc.sandbox.log(f"Process {pid} was killed: out of memory")
                 else:
                     rpc.sandbox.note(f"Process {pid} ended: {_status(event)}")
                 timed_out = event.timed_out

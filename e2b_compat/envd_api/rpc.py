@@ -26,6 +26,7 @@ from e2b_compat.http import bodies, requests
 from e2b_compat.http.budget import SMALL_BYTES, Claim
 from e2b_compat.http.errors import Abort, ApiError
 from e2b_compat.http.requests import decode_json, read_body, stream_body
+from e2b_compat.services.reach import Target
 
 _STREAM_TYPE, _UNARY_TYPE = "application/connect+json", "application/json"
 _KEEPALIVE_S = 90
@@ -52,14 +53,14 @@ _T = TypeVar("_T")
 
 
 class Rpc:
-    def __init__(self, request: Request, sandbox: engine.Sandbox, guest: engine.Guest) -> None:
+    def __init__(self, request: Request, sandbox: Target, guest: engine.Guest) -> None:
         self.request, self.sandbox, self.guest = request, sandbox, guest
         self._began = time.monotonic()
         self.deadline = asyncio.timeout(None)
 
     @property
     def user(self) -> str:
-        """It selects a user and proves nothing."""
+        """The guest's account that the call asks for. The header is no proof of identity."""
         scheme, _, encoded = self.request.headers.get("authorization", "").partition(" ")
         if scheme.lower() != "basic":
             return ""
@@ -99,7 +100,7 @@ class Rpc:
         return decode_json(body, kind, strict=False)
 
     async def messages(self, kind: type[_T]) -> AsyncIterator[_T]:
-        """The caller lets go of each message before it asks for the next, which frees its room."""
+        """Yield a stream's messages. Drop each before asking for the next, to free its room."""
         reader, chunks = EnvelopeReader(), stream_body(self.request, idle_s=None)
         decode = functools.partial(decode_json, kind=kind, strict=False)
         claim: Claim | None = self.request.scope.get("claim")
@@ -194,7 +195,7 @@ async def answer_stream(rpc: Rpc, method: StreamMethod, send: Send) -> None:
 
 
 class _Stream:
-    """From its first message on, it is never silent for longer than `interval_s`."""
+    """A streamed reply. After its first message, pings fill any silence of `interval_s`."""
 
     def __init__(self, send: Send, keepalive: object) -> None:
         self._send, self._keepalive = send, keepalive

@@ -6,7 +6,7 @@ import socket
 import ssl
 from collections.abc import Callable
 
-from engine import buffers
+from engine import Tasks, buffers
 
 _HANDSHAKE_BYTES = 128 * 1024
 
@@ -18,8 +18,9 @@ async def accept(
     ledger: buffers.Ledger,
     new_connection: Callable[[], asyncio.Protocol],
 ) -> None:
-    """Runs until it is cancelled."""
+    """Accept connections and do their TLS handshakes, until this call is cancelled."""
     loop, handshakes = asyncio.get_running_loop(), set[asyncio.Task[None]]()
+    tasks = Tasks()
 
     async def shake_hands(sock: socket.socket) -> None:
         task = asyncio.current_task()
@@ -38,7 +39,7 @@ async def accept(
             except OSError:  # Out of descriptors.
                 await asyncio.sleep(0.1)
                 continue
-            handshake = asyncio.create_task(shake_hands(sock))
+            handshake = tasks.spawn(shake_hands(sock))
             handshakes.add(handshake)
             handshake.add_done_callback(handshakes.discard)
     finally:

@@ -1,11 +1,12 @@
 """Writing bodies."""
 
-import datetime
 from collections.abc import Iterable
 
 import msgspec
 from starlette.responses import Response
 from starlette.types import Send
+
+from e2b_compat.timestamps import timestamp as timestamp
 
 
 class JsonResponse(Response):
@@ -13,11 +14,6 @@ class JsonResponse(Response):
 
     def render(self, content: object) -> bytes:
         return msgspec.json.encode(content)
-
-
-def timestamp(seconds: float) -> str:
-    moment = datetime.datetime.fromtimestamp(seconds, datetime.UTC)
-    return moment.isoformat(timespec="microseconds").replace("+00:00", "Z")
 
 
 async def begin(send: Send, status: int, headers: Iterable[tuple[bytes, bytes]]) -> None:

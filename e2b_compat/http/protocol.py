@@ -21,7 +21,7 @@ from uvicorn.server import ServerState
 from e2b_compat.http.accepting import accept
 from e2b_compat.http.batching import BatchedWrites
 from e2b_compat.http.errors import Abort, ApiError
-from engine import buffers
+from engine import Tasks, buffers
 
 MAX_HEAD_BYTES = 64 * 1024
 HEAD_TIMEOUT_S = 20
@@ -104,7 +104,7 @@ class HttpConnection(H11Protocol):
         self.drop()
 
     def _let_go(self) -> None:
-        """Break the cycles, or the buffers would stay until the next full collection."""
+        """Break reference cycles, or the buffers would stay until the next full collection."""
         self.account.close()
         self.app = self._app
         if self.cycle:
@@ -183,7 +183,7 @@ def _warn_once(holder: object, minute: int) -> None:
 
 
 def charge_to(request: Request, holder: str | None) -> None:
-    """Say whose buffers the connection's are, until its response is complete."""
+    """Charge the connection's buffers to `holder` until its response is complete."""
     if connection := request.scope.get("connection"):
         connection.account.assign(holder)
 
@@ -205,20 +205,16 @@ async def serving(
     )
     state, ledger = ServerState(), buffers.Ledger(BUFFER_LIMIT_BYTES)
     new_connection = functools.partial(HttpConnection, config, state, app, ledger)
+    acceptors = Tasks()
     for sock in sockets:
         sock.setblocking(False)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
         sock.listen(2048)
-    acceptors = [
-        asyncio.create_task(accept(sock, tls, HEAD_TIMEOUT_S, ledger, new_connection))
-        for sock in sockets
-    ]
+        acceptors.keep(functools.partial(accept, sock, tls, HEAD_TIMEOUT_S, ledger, new_connection))
     try:
         yield
     finally:
-        for acceptor in acceptors:
-            acceptor.cancel()
-        await asyncio.wait(acceptors)
+        await acceptors.stop_loops()
         for sock in sockets:
             sock.close()
         if state.tasks:

@@ -1,4 +1,4 @@
-"""One request to a guest's port. On a new connection, so no reply can reach another caller."""
+"""Forwards a request to a guest's port, on a new connection so that replies cannot be mixed up."""
 
 import asyncio
 import contextlib
@@ -18,14 +18,13 @@ from e2b_compat.proxy import headers
 from e2b_compat.proxy.tunnel import Streams, tunnel
 from e2b_compat.services.bundle import Services
 from e2b_compat.services.credentials import same
-from e2b_compat.services.reach import reach, require_reachable
+from e2b_compat.services.reach import Target, reach, require_reachable
 from engine import (
     Guest,
     GuestUnavailable,
     Headers,
     Ingress,
     PortClosed,
-    Sandbox,
     buffers,
     end_to_end,
 )
@@ -41,7 +40,7 @@ _UNVERIFIED.check_hostname, _UNVERIFIED.verify_mode = False, ssl.CERT_NONE
 
 
 async def serve_port(
-    services: Services, sandbox: Sandbox, port: int, request: Request, send: Send
+    services: Services, sandbox: Target, port: int, request: Request, send: Send
 ) -> None:
     ingress = sandbox.record.options.ingress
     require_reachable(services, sandbox)

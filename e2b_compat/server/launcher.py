@@ -12,7 +12,7 @@ from e2b_compat.settings import Settings, UsageError, flag
 
 
 def start_server(settings: Settings) -> subprocess.Popen[bytes]:
-    from e2b_compat.server.main import engine_config
+    from e2b_compat.server.configuration import engine_config
 
     engine_config(settings)  # Here a mistake is blamed on the file, not on the flag made from it.
     values = msgspec.structs.asdict(settings)

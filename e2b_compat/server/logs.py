@@ -3,7 +3,7 @@
 import json
 import logging
 
-from e2b_compat.http.bodies import timestamp
+from e2b_compat.timestamps import timestamp
 
 
 class JsonFormatter(logging.Formatter):
@@ -17,6 +17,12 @@ class JsonFormatter(logging.Formatter):
         if record.exc_info:
             fields["traceback"] = self.formatException(record.exc_info)
         return json.dumps(fields)
+
+
+def use_text() -> None:
+    logging.basicConfig(
+        level=logging.INFO, format="%(asctime)s e2b-compat: %(message)s", datefmt="%X"
+    )
 
 
 def use_json() -> None:

@@ -16,11 +16,13 @@ from e2b_compat.http.errors import ApiError, as_api_error, sandbox_not_found
 from e2b_compat.http.protocol import charge_to
 from e2b_compat.proxy.forward import serve_port
 from e2b_compat.services.bundle import Services
+from e2b_compat.services.reach import Target
 from engine import EngineError, wire
 
 _SANDBOX_HOST = re.compile(r"([0-9]+)-([^.]*)\..*")
 _TARGET = re.compile(r"([0-9]{1,5}) ([a-z0-9]{1,64})(?:-[a-z0-9]+)?")
-MAX_REQUESTS = 2048  # To one sandbox. Those that still read their message have no guest connection.
+# To one sandbox. This exceeds its connections, since a request first reads its whole message.
+MAX_REQUESTS = 2048
 
 
 class Router:
@@ -53,9 +55,6 @@ class Router:
             await as_api_error(error).response()(scope, receive, send)
 
     async def _to_sandbox(self, request: Request, send: Send, sandbox_id: str, port: int) -> None:
-        sandbox = self._services.engine.sandboxes.find(sandbox_id)
-        if sandbox is None:
-            raise sandbox_not_found(sandbox_id)
         if self._free_slots == 0:
             message = "the server has its maximum number of concurrent requests to sandboxes"
             raise ApiError(429, message, sandboxId=sandbox_id)
@@ -65,6 +64,9 @@ class Router:
         self._free_slots -= 1
         self._requests[sandbox_id] += 1
         try:
+            if (status := await self._services.guests.find(sandbox_id)) is None:
+                raise sandbox_not_found(sandbox_id)
+            sandbox = Target(self._services, status)
             if port == wire.PORT:
                 if request.scope["path"] != "/health":  # Which needs no token.
                     charge_to(request, f"sandbox {sandbox_id}")

@@ -11,8 +11,9 @@ from typing import Any
 
 from e2b_compat.server import hangups
 from e2b_compat.settings import UsageError
-from engine import EngineError, issue_certificate, make_ca, public_part, write_durably
+from engine import EngineError, issue_certificate, keep_running, make_ca, public_part, write_durably
 
+LEAF_NAME = "server.pem"
 _LEAF_DAYS = 825  # Apple's clients accept no more.
 _log = logging.getLogger(__name__)
 
@@ -37,30 +38,39 @@ class ReloadableContext(ssl.SSLContext):
     def reload(self) -> None:
         try:
             context, ca = self._load()
-            if ca != self.ca:
-                raise UsageError("the private CA has changed, which needs a restart")
+            require_same_ca(self.ca, ca)
         except (UsageError, EngineError, OSError) as error:
             _log.error("The old certificate stays in use: %s", error)
         else:
             self._current = context
             _log.info("Reloaded the certificate")
 
-    @contextlib.contextmanager
-    def reloading_on_hangup(self) -> Iterator[None]:
-        loop, asked = asyncio.get_running_loop(), asyncio.Event()
+    def reloading_on_hangup(self) -> contextlib.AbstractContextManager[None]:
+        return calling_on_hangup(self.reload)
 
-        async def reload_when_asked() -> None:
-            while await asked.wait():
-                asked.clear()
-                await asyncio.to_thread(self.reload)
 
-        task = asyncio.create_task(reload_when_asked())
-        hangups.catch().tell(lambda: loop.call_soon_threadsafe(asked.set))
-        try:
-            yield
-        finally:
-            hangups.catch().tell(None)
-            task.cancel()
+@contextlib.contextmanager
+def calling_on_hangup(reload: Callable[[], None]) -> Iterator[None]:
+    """Call `reload` in a thread after each SIGHUP, for as long as the block lasts."""
+    loop, asked = asyncio.get_running_loop(), asyncio.Event()
+
+    async def reload_when_asked() -> None:
+        while await asked.wait():
+            asked.clear()
+            await asyncio.to_thread(reload)
+
+    task = asyncio.create_task(keep_running(reload_when_asked))
+    hangups.catch().tell(lambda: loop.call_soon_threadsafe(asked.set))
+    try:
+        yield
+    finally:
+        hangups.catch().tell(None)
+        task.cancel()
+
+
+def require_same_ca(old: str | None, new: str | None) -> None:
+    if new != old:
+        raise UsageError("the private CA has changed, which needs a restart")
 
 
 def server_context(certificate: Path, key: Path) -> ssl.SSLContext:
@@ -81,7 +91,7 @@ def server_context(certificate: Path, key: Path) -> ssl.SSLContext:
 def issue_private(directory: Path, hostname: str) -> tuple[ssl.SSLContext, str]:
     """Return a context with a new leaf for `*.hostname`, and the CA that clients must trust."""
     directory.mkdir(mode=0o700, exist_ok=True)
-    ca_path, leaf_path = directory / f"ca-{hostname}.pem", directory / "server.pem"
+    ca_path, leaf_path = directory / f"ca-{hostname}.pem", directory / LEAF_NAME
     if not ca_path.exists():
         title = f"e2b-compat CA {secrets.token_hex(4)}"  # A client may trust several.
         write_durably(ca_path, make_ca(title, only_for=hostname))

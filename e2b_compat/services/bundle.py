@@ -1,13 +1,16 @@
 """What the request handlers work with."""
 
+import functools
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from e2b_compat.services.credentials import Credentials
 from e2b_compat.services.gaps import Gaps
+from e2b_compat.services.guests import Guests
 from e2b_compat.services.metrics import Metrics
+from e2b_compat.services.notes import Notes
 from e2b_compat.services.teams import Teams
-from engine import Database, Engine, Tasks
+from engine import Database, Engine, EngineApi, Tasks
 
 MIGRATIONS = (
     """
@@ -30,7 +33,7 @@ MIGRATIONS = (
 
 @dataclass(frozen=True)
 class Services:
-    engine: Engine
+    engine: EngineApi
     credentials: Credentials
     database: Database
     domain: str
@@ -39,3 +42,20 @@ class Services:
     metrics: Metrics
     publish: Callable[[], Awaitable[None]]  # Brings the client file up to date.
     tasks: Tasks = field(default_factory=Tasks)
+
+    @functools.cached_property
+    def guests(self) -> Guests:
+        return Guests(self.engine, self.tasks)
+
+    @functools.cached_property
+    def notes(self) -> Notes:
+        return Notes(self.engine, self.tasks)
+
+
+def in_this_process(engine: EngineApi) -> Engine:
+    """Return the engine's live parts, for the synchronous helpers of earlier releases.
+
+    Only a program that runs the engine and the handlers in one process can use them.
+    """
+    assert isinstance(engine, Engine), "the engine runs in another process"
+    return engine

@@ -17,7 +17,7 @@ def same(presented: str, expected: str) -> bool:
 
 
 class Credentials:
-    """A change ends even if its caller is cancelled, so memory and database always agree."""
+    """Checks keys and derives tokens. A change is finished even if its caller is cancelled."""
 
     def __init__(self, database: Database, token_key: bytes, tasks: Tasks | None = None) -> None:
         self._database, self._token_key, self._tasks = database, token_key, tasks or Tasks()
@@ -29,7 +29,7 @@ class Credentials:
         self._teams = dict(await self._database.read("SELECT hash, owner FROM api_keys"))
 
     def team_of(self, api_key: str) -> str | None:
-        """The operator acts for a team by adding its name, in hexadecimal, to their own key."""
+        """Return a key's team. The operator's key with a team's name added in hex also works."""
         length = len(self.operator_key)
         if len(api_key) > length and same(api_key[:length], self.operator_key):
             with contextlib.suppress(ValueError):
@@ -48,7 +48,7 @@ class Credentials:
         return key
 
     async def describe_keys(self) -> list[tuple[str, str, str, float]]:
-        """Each one's id, team, label and time of making."""
+        """Return each key's id, team, label and time of creation."""
         return await self._database.read(
             "SELECT substr(hash, 1, ?), owner, label, created_at FROM api_keys ORDER BY created_at",
             _ID_CHARS,

@@ -1,22 +1,33 @@
-"""What Prometheus is told."""
+"""The metrics that Prometheus reads from `/metrics`."""
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 
 import prometheus_client
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from e2b_compat.services.gaps import Gaps
-from engine import Engine
+from engine import BuiltInStatus, Census, EngineApi
 
 _BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
 
 
 class Metrics:
-    def __init__(self, engine: Engine, gaps: Gaps) -> None:
-        self._engine, self._gaps = engine, gaps
+    """`of_processes` supplies the `process_*` metrics, if they are not this process's own."""
+
+    def __init__(
+        self,
+        engine: EngineApi,
+        gaps: Gaps,
+        of_processes: Callable[[], Awaitable[bytes]] | None = None,
+    ) -> None:
+        self._engine, self._gaps, self._of_processes = engine, gaps, of_processes
+        self._teams: dict[str, Census] = {}
+        self._built_ins: list[BuiltInStatus] = []
+        self._free_mib = 0
         self._registry = prometheus_client.CollectorRegistry()
-        prometheus_client.ProcessCollector(registry=self._registry)
+        if not of_processes:
+            prometheus_client.ProcessCollector(registry=self._registry)
         self._registry.register(self)
         self._requests = prometheus_client.Histogram(
             "e2b_compat_request_seconds",
@@ -29,14 +40,21 @@ class Metrics:
     def observe(self, method: str, route: str, status: int, seconds: float) -> None:
         self._requests.labels(method, route, status).observe(seconds)
 
+    async def scrape(self, teams: list[str]) -> bytes:
+        """Ask the engine for its figures, and render all the metrics."""
+        self._teams = await self._engine.census(teams)
+        self._built_ins = await self._engine.built_in_statuses()
+        self._free_mib = await self._engine.free_mib()
+        return (await self._of_processes() if self._of_processes else b"") + self.render()
+
     def render(self) -> bytes:
+        """Render the metrics, with the engine's figures as of the last `scrape`."""
         return prometheus_client.generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
         def gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
             return GaugeMetricFamily(f"e2b_compat_{name}", text, labels=labels)
 
-        engine = self._engine
         sandboxes = gauge("sandboxes", "Sandboxes", "team", "state")
         stalled = gauge("stalled_sandboxes", "Running sandboxes that wait for disk space", "team")
         memory = gauge("sandbox_memory_bytes", "Memory given to running sandboxes", "team")
@@ -44,22 +62,20 @@ class Metrics:
         gaps = CounterMetricFamily(
             "e2b_compat_gaps", "Requests for what the server lacks", labels=("team", "kind")
         )
-        for team in engine.quotas.limits:
-            owned = list(engine.sandboxes.owned_by(team))
-            running = [each.record.shape.memory_mib for each in owned if not each.paused]
-            sandboxes.add_metric([team, "running"], len(running))
-            sandboxes.add_metric([team, "paused"], len(owned) - len(running))
-            stalled.add_metric([team], sum(bool(each.stall) for each in owned))
-            memory.add_metric([team], sum(running) * 2**20)
-            builds.add_metric([team], engine.builds.count_unfinished(team))
+        for team, census in self._teams.items():
+            sandboxes.add_metric([team, "running"], census.running)
+            sandboxes.add_metric([team, "paused"], census.paused)
+            stalled.add_metric([team], census.stalled)
+            memory.add_metric([team], census.memory_mib * 2**20)
+            builds.add_metric([team], census.unfinished_builds)
             kinds = collections.Counter[str]()
             for gap, count in self._gaps.by_team[team].items():
                 kinds[gap.kind] += count
             for kind, count in kinds.items():
                 gaps.add_metric([team, kind], count)
         pooled = gauge("pooled_sandboxes", "Ready VMs of a built-in template", "template")
-        for name in engine.built_ins.readiness():
-            pooled.add_metric([name], engine.built_ins.pooled(name))
+        for each in self._built_ins:
+            pooled.add_metric([each.name], each.pooled)
         free = gauge("store_free_bytes", "Free space for disks and checkpoints")
-        free.add_metric([], engine.quotas.free_mib() * 2**20)
+        free.add_metric([], self._free_mib * 2**20)
         yield from (sandboxes, stalled, memory, builds, gaps, pooled, free)

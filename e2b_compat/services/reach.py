@@ -1,20 +1,36 @@
-"""Getting a request through to a guest, whatever state its sandbox is in."""
+"""Gets a request through to a guest, whatever state its sandbox is in."""
 
 from e2b_compat.http.errors import sandbox_not_found
 from e2b_compat.services.bundle import Services
-from engine import Guest, NotFound, Sandbox, SandboxPaused
+from engine import Guest, NotFound, SandboxPaused, SandboxStatus
 
 
-def require_reachable(services: Services, sandbox: Sandbox) -> None:
-    """Comes before any token is checked, since clients read this 502 as "not running"."""
-    changing = sandbox.lock.locked()
-    if sandbox.paused and not changing and not services.engine.sandboxes.wakes_on_traffic(sandbox):
+class Target:
+    """The sandbox that a request is for, as it was when the request arrived."""
+
+    def __init__(self, services: Services, status: SandboxStatus) -> None:
+        self.id, self.record = status.record.id, status.record
+        self.paused, self.changing = status.paused, status.changing
+        self._notes = services.notes
+
+    def note(self, message: str) -> None:
+        """Add a line to the sandbox's log."""
+        self._notes.add(self.id, "info", message)
+
+    def log(self, message: str) -> None:
+        """Add a warning to the sandbox's log and to the server's."""
+        self._notes.add(self.id, "warn", message)
+
+
+def require_reachable(services: Services, sandbox: Target) -> None:
+    """Refuse a paused sandbox before any token is checked. Clients read the 502 as not running."""
+    if sandbox.paused and not sandbox.changing and not sandbox.record.wakes_on_traffic:
         raise sandbox_not_found(sandbox.id)
 
 
-async def reach(services: Services, sandbox: Sandbox, *, reading: bool = False) -> Guest:
-    """Comes after the token is checked, since it may resume the sandbox."""
+async def reach(services: Services, sandbox: Target, *, reading: bool = False) -> Guest:
+    """Return the sandbox's guest. This may resume the sandbox, so check the token first."""
     try:
-        return await services.engine.sandboxes.reach(sandbox, reading=reading)
+        return await services.guests.reach(sandbox.id, reading=reading)
     except (NotFound, SandboxPaused):
         raise sandbox_not_found(sandbox.id) from None

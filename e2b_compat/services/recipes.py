@@ -1,5 +1,6 @@
 """Reads the recipes of the built-in templates."""
 
+import functools
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -16,10 +17,12 @@ def load_recipe(name: str) -> Recipe:
     return msgspec.convert(_read(name), Recipe)
 
 
+@functools.cache
 def image_setup() -> str:
     return "".join((_HOME / name).read_text() for name in ("image-setup.sh", "daemon-setup.sh"))
 
 
+@functools.cache
 def build_ending() -> str:
     return (_HOME / "build-ending.sh").read_text()
 

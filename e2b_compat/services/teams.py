@@ -2,21 +2,28 @@
 
 import re
 import time
+from collections.abc import Awaitable, Callable
 
 from engine import AlreadyExists, Database, InvalidRequest, Limits, NotFound, Tasks
 
 
 class Teams:
-    """`limits` is the engine's own table, which has an entry for every team."""
+    """`limits` has an entry for every team. `apply` is called with each, to tell the engine."""
 
     def __init__(
-        self, database: Database, limits: dict[str, Limits], tasks: Tasks | None = None
+        self,
+        database: Database,
+        limits: dict[str, Limits],
+        tasks: Tasks | None = None,
+        apply: Callable[[str, Limits], Awaitable[None]] | None = None,
     ) -> None:
         self._database, self.limits, self._tasks = database, limits, tasks or Tasks()
+        self._apply = apply
 
     async def load(self) -> None:
         rows = await self._database.read("SELECT name, max_sandboxes, max_disk_mib FROM teams")
-        self.limits.update({name: Limits(*limits) for name, *limits in rows})
+        for name, *limits in rows:
+            await self._remember(name, Limits(*limits))
 
     def require(self, name: str) -> str:
         if name not in self.limits:
@@ -39,10 +46,15 @@ class Teams:
         await self._save(name, limits, sql, (*limits, self.require(name)))
 
     async def _save(self, name: str, limits: Limits, sql: str, row: tuple[object, ...]) -> None:
-        """It ends even if the caller is cancelled, so memory and database always agree."""
+        """Write a team even if the caller is cancelled, so memory and database always agree."""
 
         async def work() -> None:
             await self._database.write((sql, row))
-            self.limits[name] = limits
+            await self._remember(name, limits)
 
         await self._tasks.complete(work())
+
+    async def _remember(self, name: str, limits: Limits) -> None:
+        self.limits[name] = limits
+        if self._apply:
+            await self._apply(name, limits)

@@ -14,7 +14,7 @@ from engine.egress.messages import Attach, Audit, Decision, Detach, Plan, Site, 
 from engine.egress.output_filter import OutputFilter
 from engine.errors import HostError
 from engine.host.gateway_process import GatewayProcess
-from engine.util.tasks import keep_running
+from engine.util.tasks import Tasks
 
 _CHECK_INTERVAL_S = 3
 _MIRROR_INTERVAL_S = 30
@@ -44,6 +44,7 @@ class Gateway:
         self._mirrors: dict[str, list[str]] = {name: [] for name in mirrors}
         self._tenants: dict[str, tuple[Tenancy, Listeners]] = {}
         self._link: _Link | None = None
+        self._tasks = Tasks()
         self.site = Site()
 
     @contextlib.asynccontextmanager
@@ -55,8 +56,9 @@ class Gateway:
             await self._resolve_mirrors()
             await self._survey()
             await self._start()
+            stack.push_async_callback(self._tasks.stop_loops)
             for loop in (self._supervise, self._patrol, self._follow_mirrors):
-                stack.push_async_callback(_cancel, asyncio.create_task(keep_running(loop)))
+                self._tasks.keep(loop)
             yield
 
     async def attach(self, key: str, tenancy: Tenancy, listeners: Listeners) -> None:
@@ -85,7 +87,11 @@ class Gateway:
     async def _start(self) -> None:
         control, descriptors = await asyncio.to_thread(self._process.start)
         link = _Link(
-            *await asyncio.open_connection(sock=control), descriptors, self._process, self._on_audit
+            *await asyncio.open_connection(sock=control),
+            descriptors,
+            self._process,
+            self._on_audit,
+            self._tasks,
         )
         await link.ask(self.site, timeout_s=_START_TIMEOUT_S)
         if link.reading.done():
@@ -159,10 +165,11 @@ class _Link:
         descriptors: socket.socket,
         process: GatewayProcess,
         on_audit: Callable[[Audit], None],
+        tasks: Tasks,
     ) -> None:
         self._writer, self._descriptors, self._process = writer, descriptors, process
         self._waiting: collections.deque[asyncio.Future[None]] = collections.deque()
-        self.reading = asyncio.create_task(self._read(reader, on_audit))
+        self.reading = tasks.spawn(self._read(reader, on_audit))
 
     def ask(
         self,
@@ -170,8 +177,10 @@ class _Link:
         sockets: list[socket.socket] | None = None,
         timeout_s: float = _ANSWER_TIMEOUT_S,
     ) -> Coroutine[Any, Any, None]:
-        """Send it now. The result ends when it is in force or the gateway is dead: either way,
-        nothing that it forbids gets out."""
+        """Send a command now, and return a coroutine that waits until it is in force.
+
+        The wait also ends if the gateway dies. Either way, nothing that it forbids gets out.
+        """
         applied = asyncio.get_running_loop().create_future()
         if not self._writer.is_closing():
             if sockets:
@@ -200,8 +209,3 @@ class _Link:
         finally:
             self._writer.transport.abort()
             self._descriptors.close()
-
-
-async def _cancel(task: asyncio.Task[None]) -> None:
-    task.cancel()
-    await asyncio.wait([task])

@@ -25,7 +25,7 @@ _NONCE_BYTES = 12
 
 
 class Vault:
-    """`changed` returns once no gateway uses an owner's old values."""
+    """Stores secrets. After each change it awaits `changed`, which tells the gateway."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class Vault:
         self._lock = asyncio.Lock()
 
     def owned_by(self, owner: str) -> list[Secret]:
-        return [secret for secret in self._table.rows.values() if secret.owner == owner]
+        return self._table.owned_by(owner)
 
     def get(self, owner: str, id_or_name: str) -> Secret:
         for secret in self.owned_by(owner):
@@ -105,7 +105,10 @@ class Vault:
         await self._apply(owner, change)
 
     def values_for(self, owner: str, egress: Egress) -> dict[str, bytes]:
-        """By handle. One that is missing or cannot be decrypted fails the requests that need it."""
+        """Decrypt the secrets that a policy uses, and return them by handle.
+
+        A secret that is missing or cannot be decrypted is left out, so requests that need it fail.
+        """
         parts = (part for rule in egress.rules.values() for each in rule for part in each.parts)
         wanted = {part.handle for part in parts if isinstance(part, SecretReference)}
         values = {}

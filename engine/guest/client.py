@@ -4,7 +4,14 @@ import asyncio
 import contextlib
 import socket
 import struct
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterator
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterator,
+)
 from typing import Any
 
 from engine.errors import (
@@ -30,14 +37,24 @@ ProcessEvent = wire.Started | wire.Output | wire.Exited
 
 
 class Guest:
-    """Belongs to one VM, so nothing pooled here can reach another with the same address."""
+    """The connections to one VM. They are pooled per VM, since all VMs have the same address.
 
-    def __init__(self, new_socket: Callable[[], socket.socket]) -> None:
+    `new_socket` returns a socket in the VM's network namespace, and may be async.
+    """
+
+    def __init__(self, new_socket: Callable[[], socket.socket | Awaitable[socket.socket]]) -> None:
         self._new_socket = new_socket
         self._open: set[Channel] = set()
         self._idle: list[Channel] = []
         self._connecting: set[asyncio.Timeout] = set()
         self._ended: EngineError | None = None
+
+    @classmethod
+    def refusing(cls, reason: EngineError) -> "Guest":
+        """Return a guest whose every call fails with `reason`."""
+        guest = cls(socket.socket)
+        guest.close(reason)
+        return guest
 
     @property
     def ended(self) -> bool:
@@ -161,7 +178,7 @@ class Guest:
             self._discard(channel)
 
     def explain(self) -> EngineError:
-        """Why a connection has just broken."""
+        """Return the error that says why a connection has just broken."""
         if self._ended:
             return type(self._ended)(*self._ended.args)
         return GuestUnavailable("the connection to the sandbox broke")
@@ -203,6 +220,8 @@ class Guest:
                 reader, writer = await self._open_streams(port)
         except ConnectionRefusedError:
             raise PortClosed(f"nothing listens on port {port}") from None
+        except GuestUnavailable as error:
+            raise (self.explain() if self._ended else error) from None
         except OSError as error:
             reason = error.strerror or "no answer"
             raise (
@@ -219,7 +238,9 @@ class Guest:
         return channel
 
     async def _open_streams(self, port: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-        sock = self._new_socket()
+        made = self._new_socket()
+        sock = made if isinstance(made, socket.socket) else await made
+        sock.setblocking(False)
         try:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             # A lingering socket would keep its namespace alive long after the VM.

@@ -26,7 +26,7 @@ _Writer = TypeVar("_Writer")
 
 
 def heaviest(weights: Mapping[_Writer, float], budget: float) -> set[_Writer]:
-    """The fewest writers without whom the rest are within `budget`."""
+    """Return the fewest writers that must stall for the rest to be within `budget`."""
     total, chosen = 0.0, set()
     for writer in sorted(weights, key=weights.__getitem__):
         total += weights[writer]
@@ -59,7 +59,7 @@ class DiskGuard:
             await asyncio.sleep(_TICK_S)
 
     def _look(self) -> None:
-        """Guests that are writing are weighed at each tick, and the rest at each sweep."""
+        """Stall the guests that must stop. Writers are weighed each tick, others each sweep."""
         space, machines, limited = self._space, self._machines.in_use(), self._limited()
         sweep = time.monotonic() - self._swept_at >= _QUIET_S
         ready_mib, room_mib = space.ready_mib(), space.room_mib()
@@ -93,7 +93,7 @@ class DiskGuard:
     def _weigh(
         self, machines: Iterable[Machine], limited: Mapping[Machine, str]
     ) -> dict[Machine, float]:
-        """The bytes a second of each that has written since it was last weighed."""
+        """Return the bytes a second of each VM that has written since it was last weighed."""
         rates = {}
         for machine in machines:
             machine.count_writes()
@@ -103,7 +103,7 @@ class DiskGuard:
         return rates
 
     def _limited(self) -> dict[Machine, str]:
-        """The VMs of the teams that are at their limit, each with the reason."""
+        """Return the VMs of the teams that are at their limit, each with the reason."""
         return {
             sandbox.machine: reason
             for owner, reason in self._over_limit.items()
@@ -112,7 +112,7 @@ class DiskGuard:
         }
 
     def _assess(self, *, everyone: bool) -> None:
-        """Each team by itself, since measuring waits for its guests' writes to reach the disk."""
+        """Check each team's limit in a task of its own, since measuring waits for the disk."""
 
         async def assess(owner: str) -> None:
             try:
@@ -136,7 +136,7 @@ class DiskGuard:
     def _review(
         self, machines: set[Machine], limited: Mapping[Machine, str], room_mib: int, budget: float
     ) -> None:
-        """Let stalled guests continue, on stricter terms than stalled them, lest they flutter."""
+        """Let stalled guests continue, with a margin so that they do not stall again at once."""
         stalled = {each: each.writes.weight for each in machines if each.stall}
         line_mib, margin_mib = self._space.line_mib, self._space.margin_mib
         # Room may never be made, so one that stalled early does not wait for more than there was.
@@ -168,5 +168,5 @@ class DiskGuard:
     async def _continue(self, machine: Machine) -> None:
         await machine.check_disk()
         await self._machines.settle(machine)
-        with contextlib.suppress(EngineError):  # It stood still meanwhile.
+        with contextlib.suppress(EngineError):  # Its clock stood still meanwhile.
             await handshake.set_clock(machine.guest)

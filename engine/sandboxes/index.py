@@ -1,44 +1,88 @@
-"""All sandboxes, by id and in each owner's order of starting, so that a page needs no sort."""
+"""Finds the one `Sandbox` object of each id, and keeps few of them in memory."""
 
-import bisect
+import asyncio
 import collections
+import weakref
 from collections.abc import Iterable, Iterator
 
+from engine.records import SandboxRecord
+from engine.sandboxes.events import EventLog
 from engine.sandboxes.sandbox import Sandbox
+from engine.store.repository import Place as Place
+from engine.store.repository import SandboxQuery
+from engine.store.tables import Tables
 
-Place = tuple[float, str]
+RECENTLY_PAUSED = 1000  # This many keep their logs and metrics, which are not stored.
 
 
 class SandboxIndex:
-    def __init__(self, sandboxes: Iterable[Sandbox]) -> None:
-        self.by_id: dict[str, Sandbox] = {}
+    """Holds the sandboxes that are not paused, and the most recently paused ones.
+
+    Any other is read from `tables` when it is needed, and stays in memory while it is in use.
+    """
+
+    def __init__(self, sandboxes: Iterable[Sandbox], tables: Tables | None = None) -> None:
+        self.by_id: dict[str, Sandbox] = {}  # Those that are not paused.
         self.running = collections.defaultdict[str, set[Sandbox]](set)  # With a VM, by owner.
-        self._places: dict[str, Place] = {}
-        self._orders = collections.defaultdict[str, list[Place]](list)
-        for sandbox in sorted(sandboxes, key=lambda each: each.record.started_at):
+        self.unrecorded_ends: set[str] = set()  # Their records could not be deleted yet.
+        self.events = EventLog()
+        self._tables = tables
+        self._recently_paused = collections.OrderedDict[str, Sandbox]()
+        self._in_memory = weakref.WeakValueDictionary[str, Sandbox]()
+        self._loading = weakref.WeakValueDictionary[str, asyncio.Lock]()
+        for sandbox in sandboxes:
             self.put(sandbox)
 
+    def expect(self, sandbox: Sandbox) -> None:
+        """Register a sandbox before its first record is written, which others may read at once."""
+        self._in_memory[sandbox.id] = sandbox
+
     def put(self, sandbox: Sandbox) -> None:
-        """Add it, or move it to where its record now belongs."""
-        self._unplace(sandbox)
-        place = self._places[sandbox.id] = sandbox.record.started_at, sandbox.id
-        bisect.insort(self._orders[sandbox.record.owner], place)
-        self.by_id[sandbox.id] = sandbox
+        """Add a sandbox, or take note that its record has changed."""
+        self.remove(sandbox)
+        self._in_memory[sandbox.id] = sandbox
+        (self._recently_paused if sandbox.paused else self.by_id)[sandbox.id] = sandbox
+        if len(self._recently_paused) > RECENTLY_PAUSED:
+            self._recently_paused.popitem(last=False)
 
     def remove(self, sandbox: Sandbox) -> None:
-        self._unplace(sandbox)
-        self.by_id.pop(sandbox.id, None)
+        for held in (self.by_id, self._recently_paused, self._in_memory):
+            held.pop(sandbox.id, None)
+        self.events.changed(sandbox.id)
+
+    def in_memory(self, sandbox_id: str) -> Sandbox | None:
+        return self._in_memory.get(sandbox_id)
+
+    async def load(self, sandbox_id: str) -> Sandbox | None:
+        if (sandbox := self.in_memory(sandbox_id)) or self._tables is None:
+            return sandbox
+        # Only a loaded sandbox can change, so with one reader at a time no record is read stale.
+        async with self._loading.setdefault(sandbox_id, asyncio.Lock()):
+            if sandbox := self.in_memory(sandbox_id):
+                return sandbox
+            return self._sandbox_of(await self._tables.repository.get(SandboxRecord, sandbox_id))
+
+    async def page(
+        self, owner: str, query: SandboxQuery, after: Place | None, limit: int
+    ) -> list[SandboxRecord]:
+        assert self._tables
+        ended = set(self.unrecorded_ends)
+        records = await self._tables.repository.page(owner, query, after, limit + len(ended))
+        return [each for each in records if each.id not in ended][:limit]
+
+    def find(self, sandbox_id: str) -> Sandbox | None:
+        """Do what `load` does, for a caller that cannot await."""
+        if (sandbox := self.in_memory(sandbox_id)) or self._tables is None:
+            return sandbox
+        return self._sandbox_of(self._tables.sandboxes.get(sandbox_id))
 
     def owned_by(self, owner: str, after: Place | None, ascending: bool) -> Iterator[Sandbox]:
-        """The caller does not wait while it iterates."""
-        order = self._orders[owner]
-        if ascending:
-            indices = range(bisect.bisect_right(order, after) if after else 0, len(order))
-        else:
-            indices = range(bisect.bisect_left(order, after) if after else len(order))[::-1]
-        return (self.by_id[order[index][1]] for index in indices)
+        """Yield what `page` would, for a caller that cannot await."""
+        assert self._tables
+        records = self._tables.sandboxes.owned_by(owner, after, ascending)
+        return filter(None, map(self._sandbox_of, records))
 
-    def _unplace(self, sandbox: Sandbox) -> None:
-        if place := self._places.pop(sandbox.id, None):
-            order = self._orders[sandbox.record.owner]
-            del order[bisect.bisect_left(order, place)]
+    def _sandbox_of(self, record: SandboxRecord | None) -> Sandbox | None:
+        if record is None or record.id in self.unrecorded_ends:
+            return None
+        return self._in_memory.setdefault(record.id, Sandbox(record))

@@ -1,4 +1,4 @@
-"""What each owner uses, and may."""
+"""Tracks what each owner uses, and enforces its limits."""
 
 import collections
 import contextlib
@@ -20,7 +20,7 @@ class Limits(NamedTuple):
 
 
 class DiskUse(NamedTuple):
-    """In MiB. The limit applies to the first two: the cache has one of its own."""
+    """An owner's disk in MiB. Its limit covers the first two, since the cache has its own."""
 
     saved: int
     running: int
@@ -49,13 +49,13 @@ class Quotas:
             self._starting[owner] -= 1
 
     async def require_disk(self, owner: str) -> None:
-        """Comes before anything new is made. A pause is never refused, since it saves work."""
+        """Refuse to make anything new if the owner or the host is full. A pause never asks."""
         if excess := await self.disk_excess(owner):
             raise OverQuota(f"{excess}; delete sandboxes, snapshots or templates")
         self._store.space.require(0)
 
     async def disk_excess(self, owner: str) -> str | None:
-        """Say how it is at its limit, if it is."""
+        """Return a sentence on the owner's use of the disk if it is at its limit, or else None."""
         limit = self.limits.get(owner, Limits()).disk_mib
         if limit is None:
             return None

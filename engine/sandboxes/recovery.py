@@ -1,4 +1,4 @@
-"""Carrying sandboxes across a stop, or a crash, of the server."""
+"""Carries sandboxes across a stop or a crash of the server."""
 
 import asyncio
 import contextlib
@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 async def recover(transitions: Transitions, machines: Machines, tasks: Tasks) -> None:
     """Make what is on the host agree with the records.
 
-    What takes a guest's time goes on in the background, and requests for that sandbox wait for it.
+    Guests are resumed or greeted in the background, and requests for them wait until that is done.
     """
     sandboxes = list(transitions.index.by_id.values())
     adopted: dict[str, Machine] = {}
@@ -40,9 +40,8 @@ async def recover(transitions: Transitions, machines: Machines, tasks: Tasks) ->
             continue
         deadline = sandbox.record.deadline
         transitions.schedule(sandbox, float("inf") if deadline is None else deadline - time.time())
-        if not sandbox.paused:
-            await sandbox.lock.acquire()
-            tasks.spawn(_revive(transitions, machines, sandbox, adopted.get(sandbox.id)))
+        await sandbox.lock.acquire()
+        tasks.spawn(_revive(transitions, machines, sandbox, adopted.get(sandbox.id)))
 
 
 async def suspend_all(transitions: Transitions) -> bool:
@@ -97,7 +96,7 @@ async def _take_over(
         await machine.thaw()
         await machines.apply_throughput(machine)
     except EngineError:
-        machine.enclosure.kill()
+        machine.kill()
     with contextlib.suppress(EngineError):  # A guest that does not answer is still adopted.
         identity = transitions.identity(sandbox.record)
         if not machine.stall:

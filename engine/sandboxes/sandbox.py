@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from engine.egress.messages import Decision
 from engine.records import SandboxRecord, State
+from engine.sandboxes.lifecycle import Phase
 from engine.vm.machine import Machine
 
 _MAX_LOG_ENTRIES = 500
@@ -48,8 +49,9 @@ class Sandbox:
         self.lock = asyncio.Lock()
         # False while a change is under way that requests should wait for.
         self.serving = False
+        self.new = False  # True until its first record is written.
         self.gone = False
-        self.write_weight = 0.0  # Its last VM's, so that a pause does not make a writer light.
+        self.write_weight = 0.0  # Kept from its last VM, so a pause does not hide a heavy writer.
         # The deadline on the monotonic clock, so that setting the host's clock does not move it.
         self.due: float | None = None
         self.timer: asyncio.TimerHandle | None = None
@@ -63,8 +65,18 @@ class Sandbox:
         return self.record.state is State.PAUSED
 
     @property
+    def phase(self) -> Phase:
+        if self.gone:
+            return Phase.ENDED
+        return Phase.NEW if self.new else Phase(self.record.state)
+
+    @property
+    def changing(self) -> bool:
+        return self.lock.locked()
+
+    @property
     def stall(self) -> str | None:
-        """Why it is frozen until there is room on the disk."""
+        """The reason, if the sandbox is frozen until there is room on the disk."""
         return self.machine.stall if self.machine else None
 
     @property
@@ -75,13 +87,13 @@ class Sandbox:
     def remaining_s(self) -> float:
         return float("inf") if self.due is None else self.due - time.monotonic()
 
-    def log(self, message: str, level: str = "info") -> None:
-        """Tell its owner and the operator."""
-        self.note(message, level)
+    def log(self, message: str, level: str = "info", moment: float | None = None) -> None:
+        """Add a line to the sandbox's log and to the server's."""
+        self.note(message, level, moment)
         text = message if message.isprintable() else ascii(message)[1:-1]
         fields = {"sandbox_id": self.id, "team": self.record.owner}
         _log.log(_LEVELS[level], "%s: %s", self.id, text, extra={"fields": fields})
 
-    def note(self, message: str, level: str = "info") -> None:
-        """Tell its owner alone."""
-        self.logs.append(LogEntry(time.time(), level, message[:_MAX_LOG_CHARS]))
+    def note(self, message: str, level: str = "info", moment: float | None = None) -> None:
+        """Add a line to the sandbox's log only."""
+        self.logs.append(LogEntry(moment or time.time(), level, message[:_MAX_LOG_CHARS]))

@@ -16,6 +16,7 @@ from engine.errors import (
     InvalidRequest,
     NotFound,
     SandboxPaused,
+    SavedUnresponsive,
     ShuttingDown,
     StepFailed,
 )
@@ -32,6 +33,7 @@ from engine.records import (
     new_id,
 )
 from engine.sandboxes.index import Place
+from engine.sandboxes.lifecycle import Change, allows
 from engine.sandboxes.quotas import Quotas
 from engine.sandboxes.sandbox import Sandbox
 from engine.sandboxes.transitions import Transitions, retention_s
@@ -47,10 +49,6 @@ from engine.vm.pool import Pool
 
 _MIN_AUTO_RESUME_S = 300
 _log = logging.getLogger(__name__)
-
-
-class SavedUnresponsive(GuestUnresponsive):
-    """The guest did not answer when it was paused, and does not now."""
 
 
 class Spawns(NamedTuple):
@@ -78,18 +76,19 @@ class Sandboxes:
 
     def find(self, sandbox_id: str) -> Sandbox | None:
         """Look up a sandbox whoever owns it."""
-        return self._transitions.index.by_id.get(sandbox_id)
+        return self._transitions.index.find(sandbox_id)
 
     def get(self, owner: str, sandbox_id: str) -> Sandbox:
-        sandbox = self.find(sandbox_id)
-        if sandbox is None or sandbox.record.owner != owner:
-            raise self._missing(owner, sandbox_id)
-        return sandbox
+        return self._if_owned(self.find(sandbox_id), owner, sandbox_id)
+
+    async def load(self, owner: str, sandbox_id: str) -> Sandbox:
+        """Do what `get` does, through the repository's async interface."""
+        return self._if_owned(await self._transitions.index.load(sandbox_id), owner, sandbox_id)
 
     def owned_by(
         self, owner: str, after: Place | None = None, *, ascending: bool = False
     ) -> Iterator[Sandbox]:
-        """In order of their start time and id. Do not wait while iterating."""
+        """Yield the owner's sandboxes by start time and id. Do not await while iterating."""
         return self._transitions.index.owned_by(owner, after, ascending)
 
     async def create(
@@ -134,7 +133,7 @@ class Sandboxes:
                 )
                 await self._quotas.require_disk(sandbox.record.owner)
                 async with (
-                    self._running(sandbox),
+                    self._changing(sandbox, Change.SAVE),
                     self._transitions.checkpoint(sandbox, memory=True) as saved,
                 ):
                     stack.enter_context(self._store.pinned(saved.id))
@@ -144,7 +143,7 @@ class Sandboxes:
 
     async def kill(self, sandbox: Sandbox) -> None:
         async def work() -> None:
-            async with self._existing(sandbox):
+            async with self._changing(sandbox, Change.END):
                 await self._transitions.remove(sandbox)
 
         await self._tasks.complete(work())
@@ -163,7 +162,7 @@ class Sandboxes:
         self, sandbox: Sandbox, timeout_s: float, *, only_extend: bool = False
     ) -> None:
         async def work() -> None:
-            async with self._running(sandbox):
+            async with self._changing(sandbox, Change.ADJUST):
                 if not only_extend or timeout_s > sandbox.remaining_s:
                     await self._transitions.commit(sandbox, sandbox.record, timeout_s)
 
@@ -171,7 +170,7 @@ class Sandboxes:
 
     async def set_paused_retention(self, sandbox: Sandbox, seconds: int | None) -> None:
         async def work() -> None:
-            async with self._existing(sandbox):
+            async with self._changing(sandbox, Change.SET_RETENTION):
                 record = sandbox.record
                 record = replace(
                     record, options=replace(record.options, paused_retention_s=seconds)
@@ -182,17 +181,17 @@ class Sandboxes:
         await self._tasks.complete(work())
 
     async def set_egress(self, sandbox: Sandbox, egress: Egress) -> None:
-        """Replace its policy. By the return, the flows that the new one forbids are cut."""
+        """Replace the network policy, and return once the flows that it forbids are cut."""
 
         async def work() -> None:
-            async with self._running(sandbox):
+            async with self._changing(sandbox, Change.ADJUST):
                 await self._transitions.set_egress(sandbox, egress)
 
         await self._tasks.complete(work())
 
     async def pause(self, sandbox: Sandbox, *, memory: bool = True, strict: bool = False) -> None:
         async def work() -> None:
-            async with self._running(sandbox):
+            async with self._changing(sandbox, Change.PAUSE):
                 await self._transitions.pause(sandbox, memory=memory, strict=strict or not memory)
 
         await self._tasks.complete(work())
@@ -211,7 +210,7 @@ class Sandboxes:
         then do the other arguments apply."""
 
         async def work() -> bool:
-            async with self._existing(sandbox):
+            async with self._changing(sandbox, Change.CONNECT):
                 record = sandbox.record
                 shape = record.shape.resized(vcpus, memory_mib)
                 if sandbox.machine:
@@ -236,7 +235,7 @@ class Sandboxes:
         async def work() -> Tagged:
             await self._quotas.require_disk(owner)
             async with (
-                self._running(sandbox),
+                self._changing(sandbox, Change.SAVE),
                 self._transitions.checkpoint(sandbox, memory=memory) as saved,
             ):
                 build = Build(
@@ -257,10 +256,10 @@ class Sandboxes:
         return await self._tasks.complete(work())
 
     async def roll_back(self, sandbox: Sandbox, snapshot: str) -> None:
-        """Put a sandbox back as one of its snapshots has it. A paused one stays paused."""
+        """Return a sandbox to the state of one of its snapshots. A paused one stays paused."""
 
         async def work() -> None:
-            async with self._existing(sandbox):
+            async with self._changing(sandbox, Change.ROLL_BACK):
                 record = sandbox.record
                 source = self._catalog.resolve(record.owner, snapshot)
                 build = source.build
@@ -291,18 +290,18 @@ class Sandboxes:
         return self._transitions.identity(sandbox.record).variables
 
     def wakes_on_traffic(self, sandbox: Sandbox) -> bool:
-        return sandbox.record.options.auto_resume and sandbox.record.has_memory
+        return sandbox.record.wakes_on_traffic
 
     async def reach(self, sandbox: Sandbox, *, reading: bool = False) -> Guest:
         """Return its guest, after any change under way. Resumes it if it wakes on traffic.
 
-        Every call says why if it is stalled, or if it is damaged and the caller is not `reading`.
+        The guest refuses every call if it is stalled, or is damaged and the caller not `reading`.
         """
         if sandbox.serving and sandbox.machine:
             return sandbox.machine.guest_for_clients(reading=reading)
 
         async def work() -> Guest:
-            async with self._existing(sandbox):
+            async with self._changing(sandbox, Change.CONNECT):
                 if sandbox.paused and self.wakes_on_traffic(sandbox):
                     timeout_s = max(sandbox.record.options.timeout_s, _MIN_AUTO_RESUME_S)
                     await self._resume(sandbox, sandbox.record, False, timeout_s)
@@ -353,7 +352,11 @@ class Sandboxes:
     async def _run_new(
         self, sandbox: Sandbox, source: Checkpoint, *, boot: bool, timeout_s: float
     ) -> None:
-        async with sandbox.lock, self._quotas.one_more_running(sandbox.record.owner):
+        sandbox.new = True
+        async with (
+            self._changing(sandbox, Change.START),
+            self._quotas.one_more_running(sandbox.record.owner),
+        ):
             await self._transitions.run(
                 sandbox, sandbox.record, source, boot=boot, timeout_s=timeout_s
             )
@@ -376,7 +379,7 @@ class Sandboxes:
     async def _or_discard(
         self, work: Coroutine[Any, Any, Sequence[Sandbox | EngineError]]
     ) -> Sequence[Sandbox | EngineError]:
-        """If the caller gives up, nobody will learn the new sandboxes' ids, so they are killed."""
+        """Await new sandboxes. If the caller gives up, kill them, as nobody has their ids."""
         task = self._tasks.begin(work)
 
         async def discard() -> None:
@@ -393,20 +396,21 @@ class Sandboxes:
             raise
 
     @contextlib.asynccontextmanager
-    async def _existing(self, sandbox: Sandbox) -> AsyncIterator[None]:
+    async def _changing(self, sandbox: Sandbox, change: Change) -> AsyncIterator[None]:
+        """Hold the sandbox's lock, or refuse if its state does not allow the change."""
         async with sandbox.lock:
-            if sandbox.gone:
-                raise self._missing(sandbox.record.owner, sandbox.id)
             if sandbox.record.state is State.SUSPENDED and self._tasks.closing:
                 raise ShuttingDown("the server is stopping")
-            yield
-
-    @contextlib.asynccontextmanager
-    async def _running(self, sandbox: Sandbox) -> AsyncIterator[None]:
-        async with self._existing(sandbox):
-            if sandbox.machine is None:
+            if not allows(sandbox.phase, change):
+                if sandbox.gone or sandbox.new:
+                    raise self._missing(sandbox.record.owner, sandbox.id)
                 raise SandboxPaused(f"sandbox {sandbox.id} is paused")
             yield
+
+    def _if_owned(self, sandbox: Sandbox | None, owner: str, sandbox_id: str) -> Sandbox:
+        if sandbox is None or sandbox.record.owner != owner:
+            raise self._missing(owner, sandbox_id)
+        return sandbox
 
     def _missing(self, owner: str, sandbox_id: str) -> NotFound:
         loss = self._tables.losses.rows.get(sandbox_id)

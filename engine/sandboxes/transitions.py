@@ -6,6 +6,7 @@ needs is made first, the record is committed, and what only the old one needed g
 
 import asyncio
 import contextlib
+import functools
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 
@@ -26,9 +27,11 @@ from engine.guest.client import within
 from engine.guest.scripts import Transcript
 from engine.records import Egress, Loss, OnTimeout, SandboxRecord, Shape, State
 from engine.sandboxes.index import SandboxIndex
+from engine.sandboxes.lifecycle import Phase, require_step
 from engine.sandboxes.sandbox import Sandbox
 from engine.store.checkpoints import CheckpointStore
 from engine.store.manifest import Checkpoint
+from engine.store.repository import Delete, Put
 from engine.store.tables import Tables
 from engine.util.failpoints import failpoint
 from engine.util.tasks import Tasks
@@ -40,7 +43,7 @@ from envd import wire
 VariablesOf = Callable[[SandboxRecord], Mapping[str, str]]
 _SERVICES_TIMEOUT_S = 40
 _MAX_LOSSES = 1000
-_RETRY_EXPIRY_S = 10
+RETRY_EXPIRY_S = 10
 _RETRY_WRITE_S = 2
 _LONGEST_TIMER_S = 3600
 
@@ -94,6 +97,7 @@ class Transitions:
         """Run `sandbox` as `record` from `source`, in place of any VM it has. Without a timeout,
         its deadline stays."""
         old = sandbox.machine
+        self.index.expect(sandbox)
         if not boot and record.shape != source.manifest.shape:
             raise InvalidRequest(shape_refusal(source.manifest.shape, record.shape))
         with self._store.pinned(source.id), self._holding_requests(sandbox):
@@ -120,7 +124,6 @@ class Transitions:
             except BaseException:
                 await self._machines.destroy(machine)
                 raise
-            self.index.put(sandbox)
             self.attach(sandbox, machine)
             await failpoint("start.committed")
         if old:
@@ -128,7 +131,7 @@ class Transitions:
             self._collect_garbage()
 
     async def _start_services(self, sandbox: Sandbox, machine: Machine) -> None:
-        """Its user may have broken them, and should still get the sandbox."""
+        """Start the template's services. A user who has broken them still gets the sandbox."""
         try:
             async with within(_SERVICES_TIMEOUT_S):
                 await services.await_boot(machine.guest, Transcript(), _SERVICES_TIMEOUT_S / 2)
@@ -140,25 +143,31 @@ class Transitions:
     def attach(self, sandbox: Sandbox, machine: Machine) -> None:
         def on_exit(_: object) -> None:
             if sandbox.machine is machine:
-                sandbox.serving = False
+                self._set_serving(sandbox, False)
                 self._tasks.spawn(self._bury(sandbox, machine))
 
         def on_stall() -> None:
+            self.index.events.changed(sandbox.id)
             if machine.stall:
                 sandbox.log(f"Sandbox is stalled until there is room: {machine.stall}", "warn")
             else:
                 sandbox.log("Sandbox continues, as there is room again")
 
         def on_damage() -> None:
+            self.index.events.changed(sandbox.id)
             sandbox.log(f"Sandbox is marked as damaged: {DAMAGE}", "error")
             self._tasks.spawn(self._insist(sandbox, lambda: self._record_damage(sandbox)))
 
         self._detach(sandbox)
-        sandbox.machine, sandbox.serving = machine, True
+        sandbox.machine = machine
+        self._set_serving(sandbox, True)
         self.index.running[sandbox.record.owner].add(sandbox)
         machine.writes.reweigh(sandbox.write_weight)
         machine.on_stall, machine.on_damage = on_stall, on_damage
-        machine.enclosure.exited.add_done_callback(on_exit)
+        machine.on_disconnect = functools.partial(
+            self.index.events.disconnected, sandbox.id, machine.id
+        )
+        machine.exited.add_done_callback(on_exit)
         if machine.stall:
             on_stall()
         if sandbox.record.damaged:
@@ -175,7 +184,7 @@ class Transitions:
         return machine
 
     async def inherit_parent(self, sandbox: Sandbox, machine: Machine) -> None:
-        """Spare an adopted VM's next checkpoint from hashing its whole disk."""
+        """Tell an adopted VM its last checkpoint, so that the next need not hash the whole disk."""
         record = sandbox.record
         with contextlib.suppress(EngineError):
             machine.parent = await self._store.load(
@@ -195,7 +204,7 @@ class Transitions:
                 machine, sandbox.record.owner, memory=memory
             ) as checkpoint:
                 await self.commit(sandbox, replace(sandbox.record, checkpoint_id=checkpoint.id))
-                with contextlib.suppress(EngineError):  # It stood still while frozen.
+                with contextlib.suppress(EngineError):  # Its clock stood still while it was frozen.
                     await handshake.set_clock(machine.guest)
                 yield checkpoint
 
@@ -208,7 +217,7 @@ class Transitions:
         state: State = State.PAUSED,
         even_if_damaged: bool = False,
     ) -> None:
-        """If the guest does not answer, `strict` refuses; else its memory is saved as it is."""
+        """Save and end the VM. A guest that does not answer is saved as it is, unless `strict`."""
         machine, record = sandbox.machine, sandbox.record
         assert machine
         with self._holding_requests(sandbox), self._collecting():
@@ -245,6 +254,7 @@ class Transitions:
         sandbox.log("Sandbox booted from its disk" if boot else "Sandbox resumed")
 
     async def remove(self, sandbox: Sandbox) -> None:
+        require_step(sandbox.phase, Phase.ENDED)
         with self._holding_requests(sandbox):
             await self._delete_record(sandbox)
         await self._discard(sandbox)
@@ -252,7 +262,8 @@ class Transitions:
     async def _delete_record(self, sandbox: Sandbox) -> None:
         with explained("delete the sandbox"):
             await failpoint("kill.begun")
-            await self._tables.sandboxes.delete(sandbox.id)
+            await self._tables.repository.commit(Delete(SandboxRecord, sandbox.id))
+        self._store.released.add(sandbox.record.checkpoint_id)
 
     async def _discard(self, sandbox: Sandbox) -> None:
         machine = self._detach(sandbox)
@@ -269,7 +280,7 @@ class Transitions:
             self._collect_garbage()
 
     async def lose(self, sandbox: Sandbox, reason: str) -> None:
-        """It ends now, even if that cannot be recorded until later."""
+        """End a sandbox whose VM is gone, even if that cannot be recorded until later."""
 
         async def record() -> None:
             losses = self._tables.losses
@@ -278,16 +289,19 @@ class Transitions:
                 if len(losses.rows) > _MAX_LOSSES:
                     await losses.delete(next(iter(losses.rows)))
             await self._delete_record(sandbox)
+            self.index.unrecorded_ends.discard(sandbox.id)
 
         async def record_later() -> None:
             await self._insist(sandbox, record)
             self._collect_garbage()
 
+        require_step(sandbox.phase, Phase.ENDED)
         sandbox.log(f"Sandbox is lost: {reason}", "warn")
         try:
             await record()
         except EngineError as error:
             sandbox.log(f"Its loss cannot be recorded yet: {error}", "error")
+            self.index.unrecorded_ends.add(sandbox.id)
             self._tasks.spawn(record_later())
         await self._discard(sandbox)
 
@@ -297,7 +311,7 @@ class Transitions:
                 await self.commit(sandbox, replace(sandbox.record, damaged=True))
 
     async def _insist(self, sandbox: Sandbox, write: Callable[[], Awaitable[None]]) -> None:
-        """Try until it is written, or the server stops."""
+        """Repeat `write` until it succeeds or the server stops."""
         while True:
             try:
                 return await write()
@@ -311,15 +325,18 @@ class Transitions:
         self, sandbox: Sandbox, record: SandboxRecord, lifetime_s: float | None = None
     ) -> None:
         """Record a change, with a new deadline if `lifetime_s` is given; it may be infinite."""
+        require_step(sandbox.phase, Phase(record.state))
         if lifetime_s is not None:
             never = lifetime_s == float("inf")
             record = replace(record, deadline=None if never else time.time() + lifetime_s)
         with explained("record the change"):
             await failpoint("record.writing")
-            await self._tables.sandboxes.put(record)
+            await self._tables.repository.commit(Put(record))
         if record.checkpoint_id != sandbox.record.checkpoint_id:
+            self._store.released.add(sandbox.record.checkpoint_id)
             self._collect_garbage()
-        sandbox.record = record
+        sandbox.record, sandbox.new = record, False
+        self.index.put(sandbox)
         if lifetime_s is not None:
             self.schedule(sandbox, lifetime_s)
 
@@ -349,13 +366,13 @@ class Transitions:
         if sandbox.timer:
             sandbox.timer.cancel()
         sandbox.timer = None
-        if sandbox.due is not None:
+        if sandbox.due is not None and not sandbox.paused:  # `Retention` ends paused ones.
             delay_s = min(max(delay_s, 0.001), _LONGEST_TIMER_S)
             sandbox.timer = asyncio.get_running_loop().call_later(delay_s, fire)
 
     async def _on_timer(self, sandbox: Sandbox) -> None:
         # Pauses wait for a limit of their own in `Machines`, so a slow one never delays a kill.
-        kills = sandbox.paused or sandbox.record.options.on_timeout is OnTimeout.KILL
+        kills = sandbox.record.options.on_timeout is OnTimeout.KILL
         async with sandbox.lock, self._expiring if kills else contextlib.nullcontext():
             if sandbox.gone or sandbox.remaining_s > 0:
                 self._arm(sandbox, sandbox.remaining_s)
@@ -364,23 +381,28 @@ class Transitions:
                 await self.expire(sandbox)
             except EngineError as error:
                 sandbox.log(f"The timeout could not take effect: {error}", "error")
-                self._arm(sandbox, _RETRY_EXPIRY_S)
+                self._arm(sandbox, RETRY_EXPIRY_S)
 
     async def _bury(self, sandbox: Sandbox, machine: Machine) -> None:
         async with sandbox.lock:
             if sandbox.machine is machine:
-                sandbox.log(f"The console ends with: {machine.enclosure.console_tail()[-450:]}")
+                sandbox.log(f"The console ends with: {machine.console_tail()[-450:]}")
                 await self.lose(
                     sandbox, "its VM ended: the guest rebooted or crashed, or the VMM was killed"
                 )
 
     @contextlib.contextmanager
     def _holding_requests(self, sandbox: Sandbox) -> Iterator[None]:
-        sandbox.serving = False
+        self._set_serving(sandbox, False)
         try:
             yield
         finally:
-            sandbox.serving = bool(sandbox.machine and not sandbox.machine.enclosure.exited.done())
+            self._set_serving(sandbox, bool(sandbox.machine and not sandbox.machine.exited.done()))
+
+    def _set_serving(self, sandbox: Sandbox, serving: bool) -> None:
+        if serving != sandbox.serving:
+            sandbox.serving = serving
+            self.index.events.changed(sandbox.id)
 
     @contextlib.contextmanager
     def _collecting(self) -> Iterator[None]:

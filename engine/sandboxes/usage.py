@@ -18,7 +18,7 @@ _COST_FACTOR = 10
 
 
 class UsageSampler:
-    """CPU comes from the cgroup. Memory and disk are the guest's word, held to its real limits."""
+    """Reads CPU time from the cgroup. The guest reports memory and disk, which are capped here."""
 
     def __init__(self, sandboxes: Mapping[str, Sandbox]) -> None:
         self._sandboxes = sandboxes
@@ -37,9 +37,9 @@ class UsageSampler:
             await asyncio.gather(asyncio.sleep(INTERVAL_S), *sampling)
 
     async def _sample(self, sandbox: Sandbox, machine: Machine) -> None:
-        reading, shape = self._readings[machine.id], machine.description.shape
+        reading, shape = self._readings[machine.id], machine.shape
         try:
-            cpu_s, now = machine.enclosure.cgroup.cpu_seconds(), time.monotonic()
+            cpu_s, now = machine.cpu_seconds(), time.monotonic()
         except OSError:
             return  # It has just ended.
         busy = (cpu_s - reading.cpu_s) / (now - reading.time) / shape.vcpus if reading.time else 0.0
@@ -54,7 +54,7 @@ class UsageSampler:
             # A guest that has hardly run has not changed. It is left asleep until it has used many
             # times what asking cost, or on a crowded host the asking would keep it busy.
             with contextlib.suppress(OSError):
-                cost_s = machine.enclosure.cgroup.cpu_seconds() - cpu_s
+                cost_s = machine.cpu_seconds() - cpu_s
                 reading.ask_at_cpu_s = cpu_s + max(_IDLE_CPU_SECONDS, _COST_FACTOR * cost_s)
         usage = reading.usage or wire.Usage(0, 0, 0, 0, 0)
         memory, disk = shape.memory_mib * 2**20, machine.description.disk_bytes

@@ -39,16 +39,23 @@ class CheckpointStore:
         self._root = volume.root / "checkpoints"
         self._root.mkdir(mode=0o700, exist_ok=True)
         self._pins: collections.Counter[str] = collections.Counter()
+        # Checkpoints that have lost a record or a pin, and so may have become garbage.
+        self.released: set[str] = set()
         self._known: dict[tuple[str, str], tuple[Checkpoint, object]] = {}
 
     def ids(self) -> set[str]:
-        return {each.name for each in self._root.iterdir()}
+        return set(self.each_id())
+
+    def each_id(self) -> Iterator[str]:
+        """Yield the ids without holding them all. This call blocks."""
+        with os.scandir(self._root) as entries:
+            yield from (each.name for each in entries)
 
     def free_mib(self) -> int:
         return self.space.free_mib()
 
     def manifest(self, checkpoint_id: str) -> Manifest:
-        """Blocks. The files are not checked."""
+        """Read a checkpoint's manifest, without checking its files. This call blocks."""
         try:
             return self._read_manifest(self._root / checkpoint_id / _MANIFEST)
         except ValueError as error:
@@ -62,6 +69,10 @@ class CheckpointStore:
             yield
         finally:
             self._pins -= collections.Counter(checkpoint_ids)
+            self.released.update(checkpoint_ids)
+
+    def is_pinned(self, checkpoint_id: str) -> bool:
+        return checkpoint_id in self._pins
 
     def reserved(self, mib: int) -> contextlib.AbstractContextManager[None]:
         return self.space.promised(mib, use_reserve=True)
@@ -123,12 +134,15 @@ class CheckpointStore:
         return checkpoint
 
     async def collect(self, referenced: Collection[str]) -> None:
-        garbage = self.ids().difference(referenced, self._pins)
-        for checkpoint_id in garbage:
+        """Delete every checkpoint that is neither pinned nor among `referenced`."""
+        await self.delete(self.ids().difference(referenced, self._pins))
+
+    async def delete(self, checkpoint_ids: Collection[str]) -> None:
+        for checkpoint_id in checkpoint_ids:
             await asyncio.to_thread(shutil.rmtree, self._root / checkpoint_id, ignore_errors=True)
 
     def derive(self, purpose: str) -> bytes:
-        """32 secret bytes, which are the same for as long as the store lasts."""
+        """Return 32 secret bytes, which stay the same for as long as the store lasts."""
         return hmac.digest(self._key, f"derived: {purpose}".encode(), "sha256")
 
     def _sign(self, body: bytes) -> str:
@@ -152,7 +166,7 @@ class CheckpointStore:
             except ValueError as error:
                 advice = "" if name == DISK else "; its disk can still be booted"
                 raise ValueError(f"its {name} file {error}{advice}") from None
-        if seals != manifest.files:  # Copied, as from a backup: save reading it all next time.
+        if seals != manifest.files:  # They were copied. New seals spare the next load the hashing.
             manifest = msgspec.structs.replace(manifest, files=seals)
             try:
                 self._write_manifest(manifest)
@@ -176,7 +190,7 @@ class CheckpointStore:
 
 
 def _stamps(checkpoint: Checkpoint) -> object:
-    """Differs once any of its files has changed."""
+    """Return a value that differs once any of the checkpoint's files has changed."""
     try:
         found = [
             os.stat(f"{checkpoint.directory}/{name}")

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,10 @@ import aiosqlite
 
 from engine.errors import HostError, StoreFull
 from engine.store.files import private
+from engine.util.failpoints import failpoint
 
 Statement = tuple[str, Sequence[object]]
+Migration = str | Callable[[aiosqlite.Connection], Awaitable[None]]  # A script, or a function.
 _BALLAST_BYTES = 8 * 1024 * 1024
 
 
@@ -25,13 +27,19 @@ class Database:
         self._ballast = path.with_suffix(".ballast")
 
     @classmethod
-    async def open(cls, path: Path, migrations: Sequence[str]) -> "Database":
-        """`migrations` only ever grows: the file records how many it has had."""
+    async def open(
+        cls, path: Path, migrations: Sequence[Migration], *, verify: bool = True
+    ) -> "Database":
+        """Open the file and apply the migrations that it has not had, each as one transaction.
+
+        The list of migrations may only grow. Without `verify`, the whole file is checked for
+        damage only before a migration.
+        """
         path.touch(mode=0o600)
         database = cls(path, await aiosqlite.connect(path, isolation_level=None, timeout=2))
         try:
-            with database._explained():
-                await database._prepare(migrations)
+            with explaining(path):
+                await database._prepare(migrations, verify)
         except BaseException:
             await database.close()
             raise
@@ -42,7 +50,7 @@ class Database:
 
     async def read(self, sql: str, *parameters: object) -> list[Any]:
         async with self._lock:
-            with self._explained():
+            with explaining(self._path):
                 return list(await self._connection.execute_fetchall(sql, parameters))
 
     async def write(self, *statements: Statement) -> None:
@@ -57,7 +65,7 @@ class Database:
     async def _transact(self, statements: Sequence[Statement]) -> None:
         if len(statements) > 1:
             statements = [("BEGIN IMMEDIATE", ()), *statements, ("COMMIT", ())]
-        with self._explained():
+        with explaining(self._path):
             try:
                 for sql, parameters in statements:
                     await self._connection.execute_fetchall(sql, parameters)
@@ -65,32 +73,39 @@ class Database:
                 if self._connection.in_transaction:
                     await self._connection.rollback()
 
-    async def _prepare(self, migrations: Sequence[str]) -> None:
+    async def _prepare(self, migrations: Sequence[Migration], verify: bool) -> None:
         await self._connection.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL")
-        verdict = (await self.read("PRAGMA quick_check(1)"))[0][0]
-        if verdict != "ok":
-            raise sqlite3.DatabaseError(verdict)
         applied = (await self.read("PRAGMA user_version"))[0][0]
+        if verify or applied < len(migrations):
+            verdict = (await self.read("PRAGMA quick_check(1)"))[0][0]
+            if verdict != "ok":
+                raise sqlite3.DatabaseError(verdict)
         if applied > len(migrations):
             raise HostError(
                 f"{self._path} has schema {applied} and this server reads up to "
                 f"{len(migrations)}; upgrade the server"
             )
-        for number, script in enumerate(migrations[applied:], applied + 1):
-            await self._connection.executescript(
-                f"BEGIN IMMEDIATE; {script}; PRAGMA user_version={number}; COMMIT"
-            )
+        for number, migration in enumerate(migrations[applied:], applied + 1):
+            script = migration if isinstance(migration, str) else ""
+            await self._connection.executescript(f"BEGIN IMMEDIATE; {script}")
+            if callable(migration):
+                await migration(self._connection)
+            await self._connection.execute_fetchall(f"PRAGMA user_version={number}")
+            await failpoint("migration.uncommitted")
+            await self._connection.commit()
+        if applied < len(migrations):  # The log of a migration can be as large as the file.
+            await self.read("PRAGMA wal_checkpoint(TRUNCATE)")
         await self._connection.executescript("BEGIN IMMEDIATE; COMMIT")  # Is it locked?
         with contextlib.suppress(OSError), open(self._ballast, "ab", opener=private) as ballast:
             os.posix_fallocate(ballast.fileno(), 0, _BALLAST_BYTES)
 
-    @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except sqlite3.Error as error:
-            if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
-                raise StoreFull(
-                    f"the server's disk is full: cannot write {self._path.name}"
-                ) from error
-            raise HostError(f"cannot use the database {self._path.name}: {error}") from error
+
+@contextlib.contextmanager
+def explaining(path: Path) -> Iterator[None]:
+    """Turn SQLite's errors into the engine's."""
+    try:
+        yield
+    except sqlite3.Error as error:
+        if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
+            raise StoreFull(f"the server's disk is full: cannot write {path.name}") from error
+        raise HostError(f"cannot use the database {path.name}: {error}") from error

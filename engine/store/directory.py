@@ -1,4 +1,4 @@
-"""The data directory as a whole: who may use it, and in which format."""
+"""Locks the data directory for one server, and checks its format."""
 
 import contextlib
 import fcntl
@@ -8,7 +8,9 @@ from pathlib import Path
 
 from engine.errors import HostError
 from engine.store import files
-from engine.store.manifest import FORMAT_VERSION
+
+FORMAT = 2
+_READABLE_FORMATS = ("1", "2")
 
 
 class DirectoryInUse(HostError):
@@ -31,12 +33,22 @@ def claim_directory(data_dir: Path) -> Iterator[None]:
         yield
 
 
+def raise_format(data_dir: Path) -> None:
+    """Mark the directory as having today's format. Call this before migrating anything in it.
+
+    From then on an earlier release refuses the directory, however far the migration gets.
+    """
+    marker = data_dir / "format"
+    if not marker.exists() or marker.read_text().strip() != str(FORMAT):
+        files.write_durably(marker, f"{FORMAT}\n".encode(), 0o644)
+
+
 def _check_format(marker: Path) -> None:
     if not marker.exists():
-        files.write_durably(marker, f"{FORMAT_VERSION}\n".encode(), 0o644)
+        raise_format(marker.parent)
     found = marker.read_text(errors="replace").strip()
-    if found != str(FORMAT_VERSION):
+    if found not in _READABLE_FORMATS:
         raise HostError(
-            f"{marker.parent} has format {found!r} and this server reads {FORMAT_VERSION}; "
+            f"{marker.parent} has format {found!r} and this server reads up to {FORMAT}; "
             "upgrade the server"
         )

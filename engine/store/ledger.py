@@ -1,90 +1,62 @@
-"""How much each owner's checkpoints hold. Its cost follows what changes, not what is stored."""
+"""Works out how much disk each owner's checkpoints take.
 
-import array
+The repository remembers what has been charged, so a checkpoint's manifest is read only once.
+"""
+
 import asyncio
 import collections
 import contextlib
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
-from engine.errors import CheckpointUnusable
-from engine.records import BUILT_IN, SHARED, SandboxRecord, Template
+from engine.errors import CheckpointUnusable, StoreFull
+from engine.records import BUILT_IN, SHARED
 from engine.store.checkpoints import CheckpointStore
+from engine.store.repository import Charge, Refund
 from engine.store.seals import WINDOW, window_entries
 from engine.store.tables import Tables
 
-
-class _Account:
-    """One owner's. Windows are known by their hash, which takes a fraction of the memory."""
-
-    def __init__(self) -> None:
-        self.names: collections.Counter[str] = collections.Counter()  # By how many records.
-        self.unsettled: set[str] = set()
-        self.counted: dict[str, array.array[int]] = {}
-        self.windows: collections.Counter[int] = collections.Counter()
-        self.settling = asyncio.Lock()
+_BATCH = 16  # Checkpoints in one commit, which holds up every other.
 
 
 class Ledger:
-    """Blocks that an owner's checkpoints share count once, and everyone's templates' never."""
+    """Blocks that several of an owner's checkpoints share count once.
+
+    Blocks of the built-in and shared templates are free.
+    """
 
     def __init__(self, tables: Tables, store: CheckpointStore) -> None:
-        self._store = store
-        self._accounts = collections.defaultdict[str, _Account](_Account)
-        tables.sandboxes.follow(self._on_change)
-        tables.templates.follow(self._on_change)
+        self._repository, self._templates, self._store = tables.repository, tables.templates, store
+        self._settling = collections.defaultdict[str, asyncio.Lock](asyncio.Lock)
+        # The free checkpoints, and hashes of their windows, which take a fraction of the memory.
+        self._free: tuple[set[str], set[int]] = set(), set()
 
     async def saved_bytes(self, owner: str) -> int:
-        """Reads the manifests of the checkpoints that are new since the last call."""
-        await self._settle(BUILT_IN, ())
-        await self._settle(owner, self._accounts[BUILT_IN].windows)
-        return len(self._accounts[owner].windows) * WINDOW
+        """Charge the owner's new checkpoints, refund those it let go of, and return the total."""
+        async with self._settling[owner]:
+            free = self._free_checkpoints()
+            with contextlib.suppress(StoreFull):  # The last total will do until there is room.
+                while due := await self._repository.unsettled(owner, free, _BATCH):
+                    changes = await asyncio.to_thread(self._settle, owner, due, free)
+                    await self._repository.commit(*changes)
+        return (await self._repository.usage(owner)).windows * WINDOW
 
-    def _on_change(
-        self, old: SandboxRecord | Template | None, new: SandboxRecord | Template | None
-    ) -> None:
-        for record, step in ((new, 1), (old, -1)):
-            if record is None:
-                continue
-            account = self._accounts[BUILT_IN if record.owner == SHARED else record.owner]
-            for name in _checkpoints(record):
-                account.names[name] += step
-                if not account.names[name]:
-                    del account.names[name]
-                if (name in account.names) == (name in account.counted):
-                    account.unsettled.discard(name)
-                else:
-                    account.unsettled.add(name)
+    def _free_checkpoints(self) -> set[str]:
+        templates = self._templates.owned_by(BUILT_IN) + self._templates.owned_by(SHARED)
+        return {name for each in templates for name in each.checkpoint_ids}
 
-    async def _settle(self, owner: str, shared: Collection[int]) -> None:
-        account = self._accounts[owner]
-        async with account.settling:
-            for name in list(account.unsettled):
-                if name in account.names and name not in account.counted:
-                    own = await self._own_windows(owner, name, shared)
-                    if name in account.names:
-                        account.counted[name] = own
-                        account.windows.update(own)
-                elif name not in account.names:
-                    for window in account.counted.pop(name, ()):
-                        account.windows[window] -= 1
-                        if not account.windows[window]:
-                            del account.windows[window]
-                account.unsettled.discard(name)
+    def _settle(self, owner: str, due: dict[str, bool], free: set[str]) -> list[Charge | Refund]:
+        known = self._free
+        if known[0] != free:
+            known = self._free = free, {hash(each) for name in free for each in self._windows(name)}
 
-    async def _own_windows(
-        self, owner: str, name: str, shared: Collection[int]
-    ) -> "array.array[int]":
-        def read() -> "array.array[int]":
-            windows: set[int] = set()
-            with contextlib.suppress(CheckpointUnusable):  # As when it has just been deleted.
-                for seal in self._store.manifest(name).files.values():
-                    windows.update(map(hash, window_entries(seal)))
-            return array.array("q", (each for each in windows if each not in shared))
+        def charge(name: str) -> Charge:
+            own = (each for each in self._windows(name) if hash(each) not in known[1])
+            numbers = [int.from_bytes(digest[:8], signed=True) ^ place for place, digest in own]
+            return Charge(owner, name, numbers)
 
-        if owner != BUILT_IN and name in self._accounts[BUILT_IN].names:
-            return array.array("q")
-        return await asyncio.to_thread(read)
+        return [charge(name) if held else Refund(owner, name) for name, held in due.items()]
 
-
-def _checkpoints(record: SandboxRecord | Template) -> Iterable[str]:
-    return record.checkpoint_ids if isinstance(record, Template) else [record.checkpoint_id]
+    def _windows(self, name: str) -> Iterable[tuple[int, bytes]]:
+        with contextlib.suppress(CheckpointUnusable):  # It may just have been deleted.
+            for seal in self._store.manifest(name).files.values():
+                yield from window_entries(seal)

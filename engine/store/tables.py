@@ -1,73 +1,100 @@
-"""The engine's records: read from memory, and written through to SQLite."""
+"""The engine's view of its records.
 
-from collections.abc import Callable
+Sandboxes can number in the millions, so they stay in the repository and are queried. The other
+kinds are also kept in memory, where the catalog, the vault and the builds read them.
+"""
+
+import collections
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic
 
-import msgspec
-
-from engine.errors import HostError
 from engine.records import JobRecord, Layer, Loss, SandboxRecord, Secret, Template
-from engine.store.database import Database
+from engine.store.repository import Delete, Kind, Place, Put, Repository, SandboxQuery
+from engine.store.sqlite import SqliteRepository
 
-_MIGRATIONS = (
-    """
-    CREATE TABLE sandboxes (id TEXT PRIMARY KEY, owner TEXT NOT NULL, record TEXT NOT NULL);
-    CREATE TABLE templates (id TEXT PRIMARY KEY, owner TEXT NOT NULL, record TEXT NOT NULL);
-    CREATE TABLE secrets (id TEXT PRIMARY KEY, owner TEXT NOT NULL, record TEXT NOT NULL);
-    CREATE TABLE losses (id TEXT PRIMARY KEY, owner TEXT NOT NULL, record TEXT NOT NULL)
-    """,
-    """
-    CREATE TABLE jobs (id TEXT PRIMARY KEY, owner TEXT NOT NULL, record TEXT NOT NULL);
-    CREATE TABLE layers (id TEXT PRIMARY KEY, owner TEXT NOT NULL, record TEXT NOT NULL)
-    """,
-)
-_Record = TypeVar("_Record", SandboxRecord, Template, Secret, Loss, JobRecord, Layer)
+_BATCH = 100
 
 
-class Table(Generic[_Record]):
-    def __init__(self, database: Database, name: str, kind: type[_Record]) -> None:
-        self._database, self._name = database, name
-        self._kind: type[_Record] = kind
-        self.rows: dict[str, _Record] = {}
-        self._followers: list[Callable[[_Record | None, _Record | None], None]] = []
+class Table(Generic[Kind]):
+    """A copy in memory of all the records of one kind. Changes go to the repository first."""
 
-    def follow(self, on_change: Callable[[_Record | None, _Record | None], None]) -> None:
-        """It is told each row as it was and as it is, beginning with those that are there."""
+    def __init__(self, database: Repository, name: str, kind: type[Kind]) -> None:
+        self._repository, self.name = database, name
+        self._kind: type[Kind] = kind
+        self.rows: dict[str, Kind] = {}
+        self._by_owner: dict[str, dict[str, Kind]] = collections.defaultdict(dict)
+        self._followers: list[Callable[[Kind | None, Kind | None], None]] = []
+
+    def owned_by(self, owner: str) -> list[Kind]:
+        return list(self._by_owner.get(owner, {}).values())
+
+    def follow(self, on_change: Callable[[Kind | None, Kind | None], None]) -> None:
+        """Call `on_change` with the old and the new row at each change, and now for every row."""
         self._followers.append(on_change)
         for record in self.rows.values():
             on_change(None, record)
 
     async def load(self) -> None:
-        for key, text in await self._database.read(
-            f"SELECT id, record FROM {self._name} ORDER BY rowid"
-        ):
-            try:
-                self.rows[key] = msgspec.json.decode(text, type=self._kind)
-            except msgspec.MsgspecError as error:
-                raise HostError(f"the database's record {key} is damaged: {error}") from error
+        for record in await self._repository.load(self._kind):
+            self._remember(record)
 
-    async def put(self, *records: _Record) -> None:
-        sql = f"INSERT OR REPLACE INTO {self._name} VALUES (?, ?, ?)"
-        rows = ((each.id, each.owner, msgspec.json.encode(each).decode()) for each in records)
-        await self._database.write(*((sql, row) for row in rows))
+    async def put(self, *records: Kind) -> None:
+        await self._repository.commit(*map(Put, records))
         for record in records:
             self._tell(self.rows.get(record.id), record)
-            self.rows[record.id] = record
+            self._remember(record)
 
     async def delete(self, key: str) -> None:
-        await self._database.write((f"DELETE FROM {self._name} WHERE id = ?", (key,)))
-        self._tell(self.rows.pop(key, None), None)
+        await self._repository.commit(Delete(self._kind, key))
+        if old := self.rows.pop(key, None):
+            del self._by_owner[old.owner][key]
+            self._tell(old, None)
 
-    def _tell(self, old: _Record | None, new: _Record | None) -> None:
+    def _remember(self, record: Kind) -> None:
+        self.rows[record.id] = self._by_owner[record.owner][record.id] = record
+
+    def _tell(self, old: Kind | None, new: Kind | None) -> None:
         for on_change in self._followers:
             on_change(old, new)
 
 
+class SandboxTable(Mapping[str, SandboxRecord]):
+    """The sandboxes' records, for callers that cannot await. Each read queries the database."""
+
+    def __init__(self, repository: SqliteRepository) -> None:
+        self._repository = repository
+        self.rows: Mapping[str, SandboxRecord] = self
+
+    def __getitem__(self, key: str) -> SandboxRecord:
+        if record := self._repository.get_now(SandboxRecord, key):
+            return record
+        raise KeyError(key)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._repository.ids_now(SandboxRecord))
+
+    def __len__(self) -> int:
+        return len(self._repository.ids_now(SandboxRecord))
+
+    def owned_by(self, owner: str, after: Place | None, ascending: bool) -> Iterator[SandboxRecord]:
+        query = SandboxQuery(ascending=ascending)
+        while records := self._repository.page_now(owner, query, after, _BATCH):
+            yield from records
+            after = records[-1].started_at, records[-1].id
+
+    async def put(self, *records: SandboxRecord) -> None:
+        await self._repository.commit(*map(Put, records))
+
+    async def delete(self, key: str) -> None:
+        await self._repository.commit(Delete(SandboxRecord, key))
+
+
 class Tables:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: SqliteRepository) -> None:
+        self.repository: Repository = database
         self.close = database.close
-        self.sandboxes = Table(database, "sandboxes", SandboxRecord)
+        self.sandboxes = SandboxTable(database)
         self.templates = Table(database, "templates", Template)
         self.secrets = Table(database, "secrets", Secret)
         self.losses = Table(database, "losses", Loss)
@@ -76,9 +103,8 @@ class Tables:
 
     @classmethod
     async def open(cls, path: Path) -> "Tables":
-        tables = cls(await Database.open(path, _MIGRATIONS))
+        tables = cls(await SqliteRepository.open(path))
         try:
-            await tables.sandboxes.load()
             await tables.templates.load()
             await tables.secrets.load()
             await tables.losses.load()
@@ -90,13 +116,14 @@ class Tables:
         return tables
 
     def referenced_checkpoints(self) -> set[str]:
+        """Return every checkpoint that a record names. This reads all the records."""
         return self.checkpoints_of(None) | {
             each.checkpoint_id for each in self.layers.rows.values()
         }
 
     def checkpoints_of(self, owner: str | None) -> set[str]:
-        """Those of its sandboxes and templates, or of everyone's."""
-        sandboxes, templates = self.sandboxes.rows.values(), self.templates.rows.values()
+        """Return the checkpoints of an owner's sandboxes and templates, or of everyone's."""
+        sandboxes, templates = self.sandboxes.values(), self.templates.rows.values()
         found = {each.checkpoint_id for each in sandboxes if owner in (None, each.owner)}
         for template in (each for each in templates if owner in (None, each.owner)):
             found.update(template.checkpoint_ids)

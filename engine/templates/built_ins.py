@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import functools
 import logging
 import math
 import threading
@@ -60,7 +61,7 @@ class BuiltIns:
 
     @contextlib.asynccontextmanager
     async def installing(self, recipes: list[Recipe]) -> AsyncIterator[None]:
-        """Enter once the first is ready. Whatever the others need goes on in the background."""
+        """Install the first recipe before the block begins, and the others in the background."""
         for recipe in recipes[:1]:
             await self._install(recipe)
         background = []
@@ -70,7 +71,9 @@ class BuiltIns:
                 await self._install_or_explain(recipe)  # At once, as there is nothing to make.
             else:
                 self._readiness[recipe.name] = Readiness("building", "starting")
-                background.append(asyncio.create_task(self._install_or_explain(recipe)))
+                background.append(
+                    self._tasks.keep(functools.partial(self._install_or_explain, recipe))
+                )
         try:
             yield
         finally:
@@ -81,13 +84,13 @@ class BuiltIns:
         return dict(self._readiness)
 
     def pooled(self, name: str) -> int:
-        """How many VMs of it are ready."""
+        """Return how many VMs of a built-in template are ready in the pool."""
         with contextlib.suppress(NotFound):
             return self._pool.count(self._catalog.resolve(BUILT_IN, name).build.booted.values())
         return 0
 
     def resolve(self, owner: str, text: str) -> Tagged:
-        """Like the catalog's, but a built-in template that is not ready says why."""
+        """Resolve a name as the catalog does, but say why a built-in template is not ready."""
         reference = Reference.parse(text)
         found = self._catalog.visible(owner, reference)
         if found and found.owner != BUILT_IN:
@@ -111,7 +114,7 @@ class BuiltIns:
         return source
 
     async def _with_disk(self, recipe: Recipe) -> Build | None:
-        """Return its build, if that has the disk which the recipe would make."""
+        """Return the installed build, if it has the disk that the recipe would make."""
         try:
             build = self._catalog.resolve(BUILT_IN, recipe.name).build
             await self._store.load(build.checkpoint_id, BUILT_IN)
@@ -141,7 +144,7 @@ class BuiltIns:
             self._readiness[recipe.name] = Readiness("failed", "see the server's log")
 
     async def _install(self, recipe: Recipe) -> None:
-        """Redo only what is outdated or damaged."""
+        """Install a template, making again only the parts that are outdated or damaged."""
 
         def report(step: str) -> None:
             _log.info("The %s template: %s", recipe.name, step)
@@ -184,7 +187,7 @@ class BuiltIns:
 
 
 async def _in_abandonable_thread(work: Callable[[], Path]) -> Path:
-    """The server can stop without waiting for it, which also ends the programs that it runs."""
+    """Run `work` in a thread that a stopping server does not wait for. Its programs end too."""
     result: concurrent.futures.Future[Path] = concurrent.futures.Future()
     result.set_running_or_notify_cancel()
 

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from engine.errors import InvalidRequest, NotFound, TemplateMissing
 from engine.records import BUILT_IN, DEFAULT_TAG, SHARED, Build, Template, new_id
 from engine.store.checkpoints import CheckpointStore
+from engine.store.repository import SandboxQuery
 from engine.store.tables import Tables
 from engine.util.tasks import Tasks
 
@@ -23,7 +24,7 @@ _UUID = re.compile("[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 class Reference(NamedTuple):
-    """`[owner/]name[:tag]`, where the name may be an id."""
+    """A template's name as users write it: `[owner/]name[:tag]`. The name may be an id."""
 
     owner: str | None
     name: str
@@ -66,26 +67,21 @@ class Catalog:
         self._changing = asyncio.Lock()
         self._in_use: collections.Counter[str] = collections.Counter()
         self._deleting: set[str] = set()
+        self._seemingly_unused: str | None = None  # The template that `delete` is examining.
+        self._ids: dict[tuple[str, str | None], str] = {}  # By owner and name.
+        tables.templates.follow(self._on_change)
 
     def find(self, owner: str, reference: Reference) -> Template | None:
         if reference.owner not in (None, owner):
             return None
-        rows = self._templates.rows
-        by_id = [rows[reference.name]] if reference.name in rows else []
-        visible = [
-            template
-            for template in by_id or (each for each in rows.values() if each.name == reference.name)
-            if template.owner in (owner, BUILT_IN) and template.id not in self._deleting
-        ]
         # A snapshot can be older than a built-in template of the same name, and keeps the name.
-        return max(visible, key=lambda template: template.owner, default=None)
+        return self._named(reference.name, owner, BUILT_IN)
 
     def shared(self, reference: Reference) -> Template | None:
-        name = reference.full_name
-        return next((each for each in self.templates(SHARED) if name in (each.name, each.id)), None)
+        return self._named(reference.full_name, SHARED)
 
     def visible(self, owner: str, reference: Reference) -> Template | None:
-        """A team's own comes first, then a shared one, then a built-in one."""
+        """Find a template among the team's own, then the shared ones, then the built-in ones."""
         found = self.find(owner, reference)
         if found and found.owner == owner and found.builds:
             return found
@@ -100,7 +96,7 @@ class Catalog:
         return template
 
     def resolve(self, owner: str, text: str) -> Tagged:
-        """In place of a tag, `text` may have the id of a build that has one."""
+        """Find the build that `text` names, by a tag or by the id of a tagged build."""
         template, reference = self.get(owner, text), Reference.parse(text)
         wanted = reference.tag or DEFAULT_TAG
         if wanted in template.builds:
@@ -113,7 +109,7 @@ class Catalog:
         raise NotFound(f"tag '{wanted}' does not exist for template '{reference.name}'")
 
     def templates(self, owner: str) -> list[Template]:
-        return [each for each in self._templates.rows.values() if each.owner == owner]
+        return self._templates.owned_by(owner)
 
     def snapshots(self, owner: str) -> list[Tagged]:
         return [
@@ -124,7 +120,7 @@ class Catalog:
         ]
 
     def current(self, template_id: str, build_id: str) -> Build | None:
-        """A build as it now is, unless it has lost all its tags."""
+        """Return a build's current record, or None if it has lost all its tags."""
         template = self._templates.rows.get(template_id)
         builds = template.builds.values() if template else ()
         return next((build for build in builds if build.id == build_id), None)
@@ -133,6 +129,8 @@ class Catalog:
     def using(self, source: Tagged) -> Iterator[None]:
         """Keep a template from deletion until what is made from it is recorded."""
         self._in_use[source.template.id] += 1
+        if self._seemingly_unused == source.template.id:
+            self._seemingly_unused = None
         try:
             with self._store.pinned(source.build.checkpoint_id, *source.build.booted.values()):
                 yield
@@ -140,7 +138,7 @@ class Catalog:
             self._in_use -= collections.Counter([source.template.id])
 
     def check_name(self, owner: str, name: str) -> Reference:
-        """For a name that `owner` is about to give to something."""
+        """Check that `owner` may give this name to a template or a snapshot, and parse it."""
         reference = Reference.parse(name)
         if reference.owner not in (None, owner):
             raise InvalidRequest(f"a name cannot begin with another team's: '{name}'")
@@ -150,7 +148,7 @@ class Catalog:
         return reference
 
     async def add(self, owner: str, name: str | None, builds: Mapping[str, Build]) -> Template:
-        """Point tags of the template with this name or id at builds. It is made if need be."""
+        """Point tags at builds, in the template with this name or id, or in a new one."""
         async with self._changing:
             template = self.find(owner, Reference(None, name, None)) if name else None
             if template and template.owner != owner:  # Installed since the name was checked.
@@ -195,14 +193,11 @@ class Catalog:
         await self._tasks.complete(work())
 
     async def delete(self, owner: str, text: str, only_if: Callable[[Template], bool]) -> None:
-        """`only_if` is asked once nothing else stands in the way."""
+        """Delete an unused template. `only_if` is called last, and can still prevent that."""
         async with self._changing:
             template = self.find(owner, Reference.parse(text)) or self.get(owner, text)
             _require_changeable(template)
-            records = self._tables.sandboxes.rows.values()
-            if self._in_use[template.id] or any(
-                each.template_id == template.id for each in records
-            ):
+            if await self._is_used(template):
                 raise InvalidRequest(
                     f"cannot delete '{text}': running or paused sandboxes are based on it"
                 )
@@ -222,7 +217,7 @@ class Catalog:
             return await self._put(template, {**template.builds, tag: build})
 
     async def unshare(self, reference: Reference) -> None:
-        """Only its tag, if it has one."""
+        """Remove a shared template, or only one of its tags if the reference has a tag."""
         async with self._changing:
             template = self.shared(reference)
             if template is None or reference.tag not in (None, *template.builds):
@@ -233,6 +228,26 @@ class Catalog:
             else:
                 await self._templates.delete(template.id)
                 self._collect_garbage()
+
+    def _named(self, name: str, *owners: str) -> Template | None:
+        """Find a template by its id, or by its name with the first of these owners that has it."""
+        for key in (name, *(self._ids.get((owner, name), "") for owner in owners)):
+            template = self._templates.rows.get(key)
+            if template and template.owner in owners and key not in self._deleting:
+                return template
+        return None
+
+    def _on_change(self, old: Template | None, new: Template | None) -> None:
+        if old:
+            self._ids.pop((old.owner, old.name), None)
+        if new:
+            self._ids[new.owner, new.name] = new.id
+
+    async def _is_used(self, template: Template) -> bool:
+        self._seemingly_unused = None if self._in_use[template.id] else template.id
+        query = SandboxQuery(template_id=template.id)
+        sandboxes = await self._tables.repository.page(template.owner, query, None, 1)
+        return bool(sandboxes) or self._seemingly_unused is None  # A create began meanwhile.
 
     async def _put(self, template: Template, builds: dict[str, Build]) -> Template:
         if len(builds) > MAX_TAGS:

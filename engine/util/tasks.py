@@ -1,4 +1,4 @@
-"""Work that the engine finishes even if whoever asked for it has gone."""
+"""Owns background tasks, so that none is lost and every failure is logged."""
 
 import asyncio
 import logging
@@ -13,7 +13,10 @@ _log = logging.getLogger(__name__)
 
 
 class Tasks:
+    """Holds work that must finish even if its caller has gone, and loops that run until the end."""
+
     def __init__(self) -> None:
+        self._loops: set[asyncio.Task[None]] = set()
         self._running: set[asyncio.Task[Any]] = set()
         self.closing = False
 
@@ -23,8 +26,21 @@ class Tasks:
         task.add_done_callback(self._finished)
         return task
 
+    def keep(self, loop: Callable[[], Coroutine[Any, Any, None]]) -> asyncio.Task[None]:
+        """Run `loop` under `keep_running`, until it returns or `stop_loops` cancels it."""
+        task = asyncio.create_task(keep_running(loop))
+        self._loops.add(task)
+        task.add_done_callback(self._loops.discard)
+        return task
+
+    async def stop_loops(self) -> None:
+        for task in self._loops:
+            task.cancel()
+        if self._loops:
+            await asyncio.wait(self._loops)
+
     def begin(self, work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
-        """Like `spawn`, for work that a caller asks for."""
+        """Spawn work that a caller asks for, or refuse it if the server is stopping."""
         if self.closing:
             work.close()
             raise ShuttingDown("the server is stopping")
@@ -35,6 +51,7 @@ class Tasks:
         return await outcome(self.begin(work))
 
     async def drain(self) -> None:
+        """Refuse callers' new work, and wait for all work to finish. The loops go on."""
         self.closing = True
         while self._running:
             await asyncio.wait(self._running)
@@ -47,7 +64,7 @@ class Tasks:
 
 
 async def outcome(task: asyncio.Task[_T]) -> _T:
-    await asyncio.wait([task])  # Unlike awaiting it, this passes on no cancellation.
+    await asyncio.wait([task])  # Unlike awaiting the task, this does not pass a cancellation on.
     return task.result()
 
 
@@ -57,5 +74,7 @@ async def keep_running(loop: Callable[[], Coroutine[Any, Any, None]]) -> None:
         try:
             return await loop()
         except Exception:
-            _log.exception("%s failed, and is started again", loop.__qualname__)
+            _log.exception(
+                "%s failed, and is started again", getattr(loop, "func", loop).__qualname__
+            )
         await asyncio.sleep(_RESTART_S)

@@ -1,4 +1,4 @@
-"""What a benchmark compares a server with: its VMM, snapshots and guests, driven directly."""
+"""Drives a server's VMM, snapshots and guests directly, as the baseline of the benchmark."""
 
 import asyncio
 import contextlib
@@ -43,22 +43,22 @@ class BareVm:
         return self.machine.guest
 
     async def run(self, script: str) -> str:
-        """Return the end of its output."""
+        """Run a script in the guest, and return the end of its output."""
         transcript = scripts.Transcript()
         if failure := await scripts.run(self.guest, script, transcript):
             raise GuestUnavailable(f"{script!r} failed, {failure}: {transcript.ending()}")
         return transcript.ending()
 
     def connect(self, port: int) -> socket.socket:
-        sock = self.machine.enclosure.network.tcp_socket()
+        sock = self.machine.new_socket()
         sock.setblocking(True)
         sock.connect((wire.GUEST_ADDRESS, port))
         return sock
 
     @contextlib.contextmanager
     def listener(self) -> Iterator[socket.socket]:
-        """Gets all of the guest's TCP connections, with no gateway between."""
-        with self.machine.enclosure.network.listeners() as (tcp, _):
+        """Yield a socket that gets all of the guest's TCP connections, with no gateway."""
+        with self.machine.listeners() as (tcp, _):
             yield tcp
 
 
@@ -77,9 +77,9 @@ class BareHost:
         return await self._served.load(next(iter(build.booted.values())), "")
 
     async def vary(self, source: Checkpoint, count: int) -> list[str]:
-        """Give the server copies, each with a block of its own.
+        """Give the server copies of a checkpoint, each with one block of its own.
 
-        It must be stopped until records name them, or it would collect them as garbage.
+        The server must stay stopped until records name them, or it would collect them as garbage.
         """
         volume = Volume(self._data_dir, None)
         volume.attach()
@@ -101,14 +101,8 @@ class BareHost:
 
     @contextlib.asynccontextmanager
     async def restored(self, source: Checkpoint) -> AsyncIterator[BareVm]:
-        """Its namespace and cgroup are made before the clock starts."""
-        manifest, name = source.manifest, new_id()
-        assert manifest.platform
-        disk_bytes = source.file(DISK).seal.size
-        description = Description(FIRST_UID - 1, manifest.shape, manifest.platform, disk_bytes, {})
-        parent = Cgroup.make_parent(host_name(self._home))
-        machine = Machine(self._home / name, parent.child(name), description)
-        try:
+        """Restore a VM and time that. Its namespace and cgroup are made before the clock starts."""
+        async with self.machine_for(source) as machine:
             machine.enclose()
             began = time.perf_counter()
             machine.furnish(source, source.parts(), cold=False)
@@ -116,13 +110,24 @@ class BareHost:
             async with within(_REPLY_TIMEOUT_S):
                 await machine.guest.call(wire.Hello(), wire.Greeting)
             yield BareVm(machine, time.perf_counter() - began)
+
+    @contextlib.asynccontextmanager
+    async def machine_for(self, source: Checkpoint) -> AsyncIterator[Machine]:
+        """Yield a VM that is ready to start from `source`, and destroy it afterwards."""
+        manifest, name = source.manifest, new_id()
+        assert manifest.platform
+        disk_bytes = source.file(DISK).seal.size
+        description = Description(FIRST_UID - 1, manifest.shape, manifest.platform, disk_bytes, {})
+        parent = Cgroup.make_parent(host_name(self._home))
+        machine = Machine(self._home / name, parent.child(name), description)
+        try:
+            yield machine
         finally:
-            machine.guest.close(GuestUnavailable("the VM has ended"))
-            await machine.enclosure.destroy()
+            await machine.destroy()
             parent.remove_if_empty()
 
     async def checkpoint(self, vm: BareVm, source: Checkpoint) -> tuple[Checkpoint, float]:
-        """Also return the time of the save alone, with no hashing or syncing."""
+        """Take a checkpoint, and also return how long the save took before hashing and syncing."""
         machine = vm.machine
         with self._own.draft() as draft:
             began = time.perf_counter()
@@ -144,7 +149,10 @@ class BareHost:
 async def add_paused_records(
     data_dir: Path, owner: str, count: int, checkpoint_ids: Sequence[str] = ()
 ) -> None:
-    """Give a stopped server this many more paused sandboxes, by default all from one checkpoint."""
+    """Give a stopped server this many more paused sandboxes, by default all from one checkpoint.
+
+    Each has the metadata `app=bench`, and `number`, which counts from 0 in each call.
+    """
     template = await asyncio.to_thread(_template, data_dir, "base")
     build = template.builds[DEFAULT_TAG]
     record = SandboxRecord(
@@ -166,10 +174,17 @@ async def add_paused_records(
     try:
         names = itertools.islice(itertools.cycle(checkpoint_ids or [record.checkpoint_id]), count)
         copies = (
-            replace(record, id=new_id("i"), started_at=time.time(), checkpoint_id=name)
-            for name in names
+            replace(
+                record,
+                id=new_id("i"),
+                started_at=time.time(),
+                checkpoint_id=name,
+                options=replace(record.options, metadata={"app": "bench", "number": str(number)}),
+            )
+            for number, name in enumerate(names)
         )
-        await tables.sandboxes.put(*copies)
+        while batch := list(itertools.islice(copies, 10_000)):
+            await tables.sandboxes.put(*batch)
     finally:
         await tables.close()
 

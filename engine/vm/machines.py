@@ -16,7 +16,6 @@ from engine.egress.supervisor import Gateway, Tenancy
 from engine.errors import (
     CheckpointUnusable,
     EngineError,
-    GuestUnavailable,
     GuestUnresponsive,
     HostError,
     HostFull,
@@ -66,7 +65,7 @@ class Machines:
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._max_machines = min(config.max_sandboxes, descriptors // _DESCRIPTORS_PER_VM)
         self._all: dict[str, Machine] = {}
-        self._spares: dict[Machine, None] = {}  # They give way to any other, the newest first.
+        self._spares: dict[Machine, None] = {}  # Pooled VMs, which are ended when others need room.
         self._dismissed: set[Machine] = set()
         self._in_use: set[Machine] = set()
         self._starts = 0
@@ -126,25 +125,27 @@ class Machines:
         machine = self._all[name] = Machine(
             self._root / name, self._cgroup.child(name), description, self._config.throughput
         )
-        exited = machine.enclosure.exited
-        exited.add_done_callback(lambda _: machine.guest.close(_ended()))
+
+        async def before_launch() -> None:
+            if spare:
+                machine.set_yielding(True)
+            if tenancy:
+                await self.connect(machine, tenancy)
+
         if spare:
             self._spares[machine] = None
         self._starts += not spare
         try:
             async with contextlib.nullcontext() if spare else self._starting:
                 with self._store.reserved(0), explained("start the VM"):
-                    await machine.prepare(source, parts, cold=boot_as is not None)
-                    if spare:
-                        machine.enclosure.cgroup.set_yielding(True)
-                    if tenancy:
-                        await self.connect(machine, tenancy)
-                    await machine.launch(source, cold=boot_as is not None)
+                    await machine.start(
+                        source, parts, cold=boot_as is not None, before_launch=before_launch
+                    )
                 await self._introduce(machine, identity, cold=boot_as is not None, suspect=suspect)
                 with explained("start the VM"):
                     await failpoint("start.introduced")
         except BaseException as error:
-            tail = machine.enclosure.console_tail()
+            tail = machine.console_tail()
             await self.destroy(machine)
             if isinstance(error, HostError | GuestUnresponsive):
                 raise self._start_failure(error, platform, tail, restoring=not boot_as) from error
@@ -156,7 +157,7 @@ class Machines:
         return machine
 
     def in_use(self) -> set[Machine]:
-        """The VMs that have started, and are neither spare nor ending."""
+        """Return the VMs that have started, and are neither spare nor ending."""
         return self._in_use - self._dismissed
 
     @property
@@ -169,7 +170,7 @@ class Machines:
         try:
             if not (machine.guest.ended or machine.damaged):
                 with self._store.reserved(0), explained("start the VM"):
-                    machine.enclosure.cgroup.set_yielding(False)
+                    machine.set_yielding(False)
                     await self.connect(machine, tenancy)
                     await machine.unpark()
                 await handshake.introduce(machine.guest, identity, _SUSPECT_TIMEOUT_S)
@@ -238,23 +239,23 @@ class Machines:
             )
 
     async def settle(self, machine: Machine) -> None:
-        """Freeze or thaw it, as its `stall` has it."""
+        """Freeze a VM that is stalled, or thaw one whose stall has ended."""
         try:
             await machine.settle()
         except HostError as error:
             if not machine.guest.ended:
                 _log.error("VM %s did not stall or continue: %s", machine.id, error)
-                machine.waiting_for_room = True  # Has the guard try again.
+                machine.waiting_for_room = True  # This makes the disk guard try again.
 
     async def apply_throughput(self, machine: Machine) -> None:
-        """The settings may have changed since an adopted VM started."""
+        """Give an adopted VM today's limits, which may differ from those that it started with."""
         try:
             await machine.limit(self._config.throughput)
         except (HostError, OSError) as error:
             _log.error("VM %s keeps its old limits of throughput: %s", machine.id, error)
 
     async def connect(self, machine: Machine, tenancy: Tenancy) -> None:
-        await self._gateway.attach(machine.id, tenancy, machine.enclosure.network.listeners)
+        await self._gateway.attach(machine.id, tenancy, machine.listeners)
 
     async def apply_policy(self, machine: Machine) -> None:
         await self._gateway.update(machine.id)
@@ -262,11 +263,11 @@ class Machines:
     async def destroy(self, machine: Machine, reason: EngineError | None = None) -> None:
         self._spares.pop(machine, None)
         self._dismissed.add(machine)
-        machine.guest.close(reason or _ended())
-        machine.enclosure.kill()
+        machine.disconnect(reason)
+        machine.kill()
         await self._gateway.detach(machine.id)
         try:
-            await machine.enclosure.destroy()
+            await machine.destroy()
         except (OSError, HostError) as error:
             _log.error("VM %s is left for the next start to remove: %s", machine.id, error)
         self._all.pop(machine.id, None)
@@ -280,7 +281,6 @@ class Machines:
             self._in_use.add(machine)
             if self._store.space.ready_mib() < self._store.space.floor_mib:
                 machine.set_stall(DISK_FULL)
-            machine.enclosure.exited.add_done_callback(lambda _: machine.guest.close(_ended()))
         return machine
 
     async def remove_strays(self) -> None:
@@ -297,19 +297,14 @@ class Machines:
             await asyncio.sleep(1)
             await failpoint("watch.looking")
             earlier = stopped
-            stopped = {
-                name
-                for name, each in self._all.items()
-                if not each.parked and each.enclosure.is_stopped()
-            }
+            stopped = {name for name, each in self._all.items() if each.is_stuck()}
             for name in stopped & earlier:
-                self._all[name].enclosure.kill()
+                self._all[name].kill()
 
     def close(self) -> None:
         """Let go of the VMs that still run, for the next server to adopt."""
         for machine in self._all.values():
-            machine.guest.close(_ended())
-            machine.enclosure.release()
+            machine.release()
         if not self._cgroup.children():
             self._cgroup.remove_if_empty()
 
@@ -334,7 +329,7 @@ class Machines:
             await machine.thaw()
         except HostError as error:
             _log.error("VM %s cannot be thawed, and is killed: %s", machine.id, error)
-            machine.enclosure.kill()
+            machine.kill()
 
     def _admit(self, shape: Shape, replacing: Machine | None, spare: bool) -> None:
         def fits(others: list[Machine]) -> bool:
@@ -355,11 +350,11 @@ class Machines:
             others.remove(self._dismiss_spare())
 
     def _dismiss_spare(self) -> Machine:
-        """Whoever started it finds its guest ended, and destroys it."""
+        """Kill the newest pooled VM. The pool notices and removes its files."""
         machine, _ = self._spares.popitem()
         self._dismissed.add(machine)
-        machine.guest.close(_ended())
-        machine.enclosure.kill()
+        machine.disconnect()
+        machine.kill()
         return machine
 
     def _free_uid(self) -> int:
@@ -395,7 +390,7 @@ class Machines:
 
 
 def host_name(data_dir: Path) -> str:
-    """Names this server's cgroups and filter. By path, so a restored backup takes none of them."""
+    """Name this server's cgroups and filter by its path, so a restored copy shares neither."""
     return f"sandboxes-{content_key(str(data_dir))}"
 
 
@@ -403,9 +398,10 @@ def gateway_uid(data_dir: Path) -> int:
     return FIRST_UID + _UID_COUNT + int(content_key(str(data_dir)), 16) % _UID_COUNT
 
 
+def api_uid(data_dir: Path) -> int:
+    """Return the uid of the process that serves clients, from a range above the gateways'."""
+    return gateway_uid(data_dir) + _UID_COUNT
+
+
 def _memory_mib(machines: list[Machine]) -> int:
     return sum(each.needed_mib for each in machines)
-
-
-def _ended() -> EngineError:
-    return GuestUnavailable("the sandbox's VM has ended")

@@ -14,14 +14,14 @@ from engine.guest import handshake, scripts
 from engine.guest.client import within
 from engine.records import Environment
 from engine.store.manifest import Checkpoint
-from engine.util.tasks import Tasks, keep_running
+from engine.util.tasks import Tasks
 from engine.vm.machine import Machine
 from engine.vm.machines import Machines
 from envd import wire
 
 MAX_STOCKS = 8
 KEPT_S = 900
-_HEAD_START_S = 0.1  # For the sandbox that was just made, before its place is refilled.
+_HEAD_START_S = 0.1  # A new sandbox has the CPU for this long before the pool is refilled.
 _CHECK_S = 5
 _RETRY_S = 60
 _WARM_UP_TIMEOUT_S = 60
@@ -44,7 +44,7 @@ class Pool:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        refilling = asyncio.create_task(keep_running(self._keep_filled))
+        refilling = self._tasks.keep(self._keep_filled)
         try:
             yield
         finally:
@@ -57,7 +57,7 @@ class Pool:
     def stock(
         self, checkpoint: Checkpoint, environment: Environment, kept_s: float = KEPT_S
     ) -> None:
-        """Keep some of a template ready, for this long from now."""
+        """Keep VMs of a template's checkpoint ready for the next `kept_s` seconds."""
         if not self._size or self._closed:
             return
         stock = self._stocks.setdefault(checkpoint.id, _Stock(checkpoint, environment))
@@ -69,6 +69,10 @@ class Pool:
     def retain(self, checkpoint_ids: Collection[str]) -> None:
         for stock in [each for key, each in self._stocks.items() if key not in checkpoint_ids]:
             self._drop(stock)
+
+    def discard(self, checkpoint_ids: Collection[str]) -> None:
+        """Stop keeping VMs of these checkpoints."""
+        self.retain(self._stocks.keys() - checkpoint_ids)
 
     def count(self, checkpoint_ids: Collection[str]) -> int:
         stocks = (self._stocks[key] for key in checkpoint_ids if key in self._stocks)
@@ -116,10 +120,10 @@ class Pool:
     async def _add_to(self, stock: _Stock) -> None:
         machine, environment = None, stock.environment
         try:
-            # With a key, so that the code which installs its sandbox's own is warm.
+            # A throwaway key warms up the code that will install the sandbox's own key.
             identity = handshake.identity(environment, key_seed=os.urandom(32))
             machine = await self._machines.start(stock.checkpoint, identity, None, spare=True)
-            # Brings in the pages that a first command needs, and under emulation their code.
+            # This loads the pages that a first command needs. An emulator also translates them.
             async with within(_WARM_UP_TIMEOUT_S):
                 await scripts.run(machine.guest, ":", scripts.Transcript(), user=environment.user)
             await machine.park()

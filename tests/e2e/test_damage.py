@@ -167,9 +167,9 @@ def test_unreadable_records_stop_the_server_and_remove_nothing(server, sandbox):
         database.write_bytes(content)
         assert complaint in server.refuses_to_start()
     database.write_bytes(good)
+    (server.data / "format").write_text("3\n")
+    assert "has format '3'" in server.refuses_to_start()
     (server.data / "format").write_text("2\n")
-    assert "has format '2'" in server.refuses_to_start()
-    (server.data / "format").write_text("1\n")
     assert (server.checkpoints(), server.vmm_pids()) == before
     server.start()
     assert sh(sandbox, "echo adopted") == "adopted" and count(paused.connect(), pid) == 2
@@ -220,7 +220,7 @@ def test_what_a_vmm_leaves_in_its_jail_is_not_trusted(server, sandbox):
     (disk,) = server.store.glob("vms/*/jail/disk")
     disk.rename(disk.with_name("moved"))
     for plant in (
-        lambda: disk.symlink_to(server.data / "token.key"),
+        lambda: disk.symlink_to(server.data / "secrets.key"),
         lambda: os.mkfifo(disk),
         disk.touch,
     ):

@@ -31,9 +31,12 @@ def connections(server):
 def holdings(server):
     clients = connections(server)
     return {
-        "descriptors": sorted(
-            name.partition("[")[0] for name in server.descriptors() if name not in clients
-        ),
+        "descriptors": [
+            sorted(
+                name.partition("[")[0] for name in server.descriptors(pid) if name not in clients
+            )
+            for pid in (server.process.pid, server.api_pid())
+        ],
         "the gateway's descriptors": len(server.descriptors(server.gateway_pid())),
         "children": children(server.process.pid),
         "cgroups": server.cgroups(),

@@ -4,7 +4,6 @@ Every sandbox id exists, and its guest is whatever listens on one loopback port.
 """
 
 import asyncio
-import collections
 import gc
 import resource
 import socket
@@ -18,44 +17,43 @@ import uvloop
 from e2b_compat.http.protocol import serving
 from e2b_compat.server import tls
 from e2b_compat.server.router import Router
+from e2b_compat.services.bundle import Services
 from e2b_compat.services.credentials import Credentials
 from e2b_compat.services.gaps import Gaps
-from engine import Environment, Guest, NotFound, Options, Sandbox, State
+from engine import NotFound, SandboxStatus, State
 from engine.guest import client
+from engine.sandboxes.events import EventLog
 from engine.util.nonblocking import connect
+from tests.support.records import sandbox_record
 
 CREDENTIALS = Credentials(None, b"key")
 
 
-class Sandboxes:
-    def __init__(self):
-        self._guests = collections.defaultdict(lambda: Guest(self._new_socket))
+class Engine:
+    async def find(self, name):
+        return SandboxStatus(sandbox_record(name, state=State.RUNNING), 0, serving=True)
 
-    def find(self, name):
-        fields = {"state": State.RUNNING, "options": Options(1), "environment": Environment()}
-        return Sandbox(SimpleNamespace(id=name, owner="a", **fields))
+    reach = find
 
-    def get(self, _owner, name):
+    async def decisions(self, _owner, name):
         raise NotFound(name)
 
-    async def reach(self, sandbox, reading=False):
-        return self._guests[sandbox.id]
-
-    def _new_socket(self):
-        sock = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    async def guest_socket(self, *_):
+        sock = socket.socket()
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**16)  # Spares the kernel's memory.
         return sock
+
+    async def add_notes(self, _notes):
+        pass
+
+    def events(self, after):
+        return EventLog().after(after)
 
 
 async def serve(home, guest_port):
     client.connect = lambda sock, *_: connect(sock, "127.0.0.1", guest_port)
-    services = SimpleNamespace(
-        engine=SimpleNamespace(sandboxes=Sandboxes()),
-        credentials=CREDENTIALS,
-        teams=SimpleNamespace(limits={"a": None, "b": None}),
-        gaps=Gaps(),
-        metrics=mock.Mock(),
-    )
+    teams = SimpleNamespace(limits={"a": None, "b": None})
+    services = Services(Engine(), CREDENTIALS, None, "a.test", teams, Gaps(), mock.Mock(), None)
     sock = socket.create_server(("127.0.0.1", 0))
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**16)
     async with serving(Router(services), [sock], tls.issue_private(home, "a.test")[0]):

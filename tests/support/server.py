@@ -26,6 +26,17 @@ def free_port():
         return sock.getsockname()[1]
 
 
+def has_ended(pid):
+    """Say whether every thread of a process has ended, so that it holds no file or port."""
+    try:
+        return (
+            len(list(Path(f"/proc/{pid}/task").iterdir())) <= 1
+            and "\nState:\tZ" in Path(f"/proc/{pid}/status").read_text()
+        )
+    except OSError:
+        return True
+
+
 def trusting():
     return ssl.create_default_context(cafile=os.environ["SSL_CERT_FILE"])
 
@@ -97,8 +108,10 @@ class Server:
         assert self.process.wait(300) == 0, self.log.read_text()[-5000:]
 
     def crash(self):
+        api = self.running and self.api_pid()
         self.process.kill()
         self.process.wait()
+        eventually(lambda: not api or has_ended(api))
 
     def restart(self, *flags, **options):
         self.stop()
@@ -169,6 +182,16 @@ class Server:
     def gateway_pid(self):
         return next(iter(self.gateway_cgroup.pids()), None)
 
+    def api_pid(self):
+        """Return the pid of the process that serves clients, or None while there is none."""
+        for pid in (
+            Path(f"/proc/{self.process.pid}/task/{self.process.pid}/children").read_text().split()
+        ):
+            with contextlib.suppress(OSError):
+                if b"api_process" in Path(f"/proc/{pid}/cmdline").read_bytes():
+                    return int(pid)
+        return None
+
     def decisions(self, sandbox):
         return self.request("GET", f"/sandboxes/{sandbox.sandbox_id}/egress").json()
 
@@ -187,11 +210,10 @@ class Server:
         return found
 
     def resident_mib(self):
-        return (
-            int(Path(f"/proc/{self.process.pid}/statm").read_text().split()[1])
-            * os.sysconf("SC_PAGE_SIZE")
-            / 2**20
-        )
+        """Return the memory of the root process and the API process together."""
+        pids = self.process.pid, self.api_pid()
+        pages = sum(int(Path(f"/proc/{pid}/statm").read_text().split()[1]) for pid in pids)
+        return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
 
     def assert_consistent(self):
         """Each running sandbox has one VM, cgroup, process and namespace, and there are no more."""

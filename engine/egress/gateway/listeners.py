@@ -28,7 +28,7 @@ _log = logging.getLogger(__name__)
 
 
 class Listeners:
-    """A connection belongs to the sandbox whose socket it came in on, whatever it claims."""
+    """Serves one sandbox's sockets. Whatever comes in on them is that sandbox's traffic."""
 
     _all_flows: ClassVar[int] = 0
     _ledger: ClassVar[buffering.Ledger] = buffering.Ledger(BUFFER_LIMIT_BYTES)
@@ -39,7 +39,7 @@ class Listeners:
         self._queries: set[asyncio.Task[None]] = set()
         tcp.setblocking(False)
         udp.setblocking(False)
-        self._loops = [asyncio.create_task(self._accept()), asyncio.create_task(self._receive())]
+        self._loops = [_spawn(self._accept()), _spawn(self._receive())]
 
     async def cut_revoked(self) -> None:
         revoked = {
@@ -119,7 +119,7 @@ def _spawn(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         if error := None if task.cancelled() else task.exception():
             # Without the error's message, which could quote a secret.
             frames = "".join(traceback.format_tb(error.__traceback__))
-            _log.error("Traceback of a %s that ended a flow:\n%s", type(error).__name__, frames)
+            _log.error("Traceback of a %s in the gateway:\n%s", type(error).__name__, frames)
 
     task = asyncio.create_task(work)
     task.add_done_callback(report)

@@ -16,7 +16,7 @@ from engine.egress.gateway import leaves
 from engine.egress.gateway.listeners import Listeners
 from engine.egress.gateway.tenant import Tenant
 from engine.egress.messages import Applied, Attach, Audit, Decision, Detach, Site, Update
-from engine.host.gateway_process import give_up_rights
+from engine.host.confinement import give_up_rights
 
 _MAX_UNSENT_BYTES = 1024 * 1024
 

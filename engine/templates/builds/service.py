@@ -30,7 +30,7 @@ from engine.util.tasks import Tasks
 DEFAULT_SHAPE = Shape(2, 1024)
 MAX_UNFINISHED = 200
 KEPT_FINISHED = 1000
-START_WITHIN_S = 2 * 3600  # Its uploads come first.
+START_WITHIN_S = 2 * 3600  # Long, because a client sends its uploads before it starts the build.
 _INTERRUPTED = "the server stopped during the build"
 _log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class Builds:
         logs.mkdir(mode=0o700, exist_ok=True)
         self._jobs: dict[str, Job] = {}
         self._slots = asyncio.Semaphore(max(2, (os.cpu_count() or 1) // 2))
-        self._naming = asyncio.Lock()  # A template is not removed as a new build claims it.
+        self._naming = asyncio.Lock()  # Keeps a template from removal while a new build claims it.
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -116,7 +116,7 @@ class Builds:
         return await self._tasks.complete(work())
 
     def has_upload(self, owner: str, template_id: str, label: str) -> bool:
-        """From now on it is kept for the builds of this template that are waiting."""
+        """Say whether an upload exists, and keep it for this template's waiting builds."""
         upload = self._cache.upload(owner, label)
         for job in self._jobs_of(template_id):
             job.hold(self._cache, upload)
@@ -131,13 +131,16 @@ class Builds:
         self._build_vms.collect_garbage()
 
     async def clear_cache(self) -> int:
-        """Return how many bytes it held."""
+        """Empty the build cache, and return how many bytes that freed."""
         freed = await self._tasks.complete(self._cache.trim(everything=True))
         self._build_vms.collect_garbage()
         return freed
 
     def start(self, record: JobRecord, plan: BuildPlan, key: str | None = None) -> None:
-        """Cancels the template's older builds that it leaves with no tag to move."""
+        """Start a waiting build.
+
+        Older builds of its template lose the tags that it sets, and are cancelled if none remain.
+        """
         job = self._jobs.get(record.id)
         if job and key and key == job.started_with:
             return
@@ -171,9 +174,9 @@ class Builds:
         return record
 
     def history(self, owner: str) -> list[JobRecord]:
-        """Oldest first."""
-        owned = (key for key, each in self._records.rows.items() if each.owner == owner)
-        return sorted((self.get(owner, key) for key in owned), key=lambda each: each.created_at)
+        """Return the owner's builds, oldest first."""
+        records = (self.get(owner, each.id) for each in self._records.owned_by(owner))
+        return sorted(records, key=lambda each: each.created_at)
 
     def count_unfinished(self, owner: str) -> int:
         return sum(job.record.owner == owner for job in self._jobs.values())
@@ -264,7 +267,7 @@ class Builds:
         _log.info(
             "Build %s of %s: %s", record.id, record.template_id, status, extra={"fields": fields}
         )
-        with contextlib.suppress(OSError):  # As on a full disk; the outcome matters more.
+        with contextlib.suppress(OSError):  # The disk may be full, and the outcome matters more.
             saved = msgspec.json.encode(job.log.entries)
             await asyncio.to_thread(files.write_durably, self._logs / record.id, saved)
         try:

@@ -16,17 +16,16 @@ from e2b_compat.services.credentials import Credentials, key_id
 from e2b_compat.services.teams import Teams
 from engine import (
     BUILT_IN,
-    DEFAULT_SHAPE,
-    Build,
     Database,
-    Environment,
     InvalidRequest,
     Limits,
+    LocalEngine,
     Secret,
     Tasks,
 )
 from engine.store.tables import Tables
 from engine.templates.catalog import Catalog
+from tests.support.records import build_record as build
 
 
 def call(services, query=(), **path):
@@ -100,19 +99,6 @@ async def test_a_cancelled_revocation_still_replaces_the_published_key(database)
     assert [credentials.team_of(key) for key in published] == [None, "default"]
 
 
-def build(name, source_sandbox=None):
-    return Build(
-        id=name,
-        checkpoint_id=name,
-        shape=DEFAULT_SHAPE,
-        disk_mib=1,
-        environment=Environment(),
-        created_at=1.0,
-        tagged_at=1.0,
-        source_sandbox=source_sandbox,
-    )
-
-
 @pytest.mark.parametrize("by", ["name", "id"])
 @pytest.mark.parametrize("tags", [["default"], ["new"], []])
 async def test_a_built_in_template_that_takes_a_checked_name_is_not_changed(catalog, by, tags):
@@ -150,13 +136,13 @@ async def services(catalog, monkeypatch):
         await catalog.add("a", name, {tag: build(tag) for tag in ("default", "v1", "v2")})
     same = {"owner": "a", "version": 1, "metadata": {}, "created_at": 1.0, "updated_at": 1.0}
     kept = [Secret(id=each, name=each, handle=each, ciphertext=b"", **same) for each in "xyz"]
-    engine = SimpleNamespace(
-        catalog=catalog,
-        sandboxes=SimpleNamespace(spawns={}),
-        builds=SimpleNamespace(history=lambda _: []),
-        vault=SimpleNamespace(owned_by=lambda _: kept),
-    )
-    return SimpleNamespace(engine=engine)
+    parts = dict.fromkeys(LocalEngine.__dataclass_fields__) | {
+        "catalog": catalog,
+        "sandboxes": SimpleNamespace(spawns={}),
+        "builds": SimpleNamespace(history=lambda _: []),
+        "vault": SimpleNamespace(owned_by=lambda _: kept),
+    }
+    return SimpleNamespace(engine=LocalEngine(**parts))
 
 
 @pytest.mark.parametrize(

@@ -7,28 +7,19 @@ from msgspec.structs import replace
 
 from engine.errors import OverQuota
 from engine.host.volume import Volume
-from engine.records import Build, Environment, Options, SandboxRecord, Shape, State, Template
 from engine.sandboxes.index import SandboxIndex
 from engine.sandboxes.quotas import Limits, Quotas
-from engine.sandboxes.sandbox import Sandbox
 from engine.store.checkpoints import CheckpointStore
 from engine.store.tables import Tables
 from engine.templates.builds.cache import BuildCache
+from tests.support.records import SHAPE, sandbox_record, template_record
 
-SHAPE = Shape(1, 128)
 MIB = 2**20
-
-
-class Unscannable(dict):
-    def values(self):
-        raise AssertionError("every record was scanned")
-
-    items = __iter__ = values
 
 
 class Host:
     def __init__(self, home, tables):
-        (home / "store").mkdir()
+        (home / "store").mkdir(exist_ok=True)
         self.tables, self.index = tables, SandboxIndex([])
         self.store = CheckpointStore(Volume(home, None), b"key")
         cache = BuildCache(tables.layers, self.store, home / "uploads", 0)
@@ -40,37 +31,12 @@ class Host:
             return (await self.store.finish(draft, owner=owner, shape=SHAPE)).id
 
     async def pause(self, name, owner, *mebibytes):
-        record = SandboxRecord(
-            id=name,
-            owner=owner,
-            template_id="base",
-            template_name=None,
-            options=Options(timeout_s=1),
-            environment=Environment(),
-            shape=SHAPE,
-            disk_mib=len(mebibytes),
-            state=State.PAUSED,
-            checkpoint_id=await self.save(owner, *mebibytes),
-            started_at=0,
-            deadline=None,
-        )
+        record = sandbox_record(name, owner, checkpoint_id=await self.save(owner, *mebibytes))
         await self.tables.sandboxes.put(record)
-        self.index.put(Sandbox(record))
         return record
 
     async def publish(self, name, owner, checkpoint_id):
-        build = Build(
-            id=name,
-            checkpoint_id=checkpoint_id,
-            shape=SHAPE,
-            disk_mib=1,
-            environment=Environment(),
-            created_at=0,
-            tagged_at=0,
-        )
-        await self.tables.templates.put(
-            Template(id=name, owner=owner, name=name, created_at=0, builds={"default": build})
-        )
+        await self.tables.templates.put(template_record(name, owner, checkpoint_id))
 
     async def saved_mib(self, owner):
         return (await self.quotas.disk_use(owner)).saved
@@ -99,19 +65,28 @@ async def test_shared_blocks_count_once_until_their_last_holder_goes(host):
     assert [await host.saved_mib(owner) for owner in "ab"] == [0, 1]
 
 
-async def test_a_create_after_a_pause_reads_one_manifest_and_scans_no_records(host, monkeypatch):
-    host.quotas.limits["a"] = Limits(sandboxes=1, disk_mib=21)
+async def test_each_manifest_is_read_once_even_across_a_restart(host, tmp_path, monkeypatch):
     for number in range(20):
         await host.pause(f"old{number}", "a", os.urandom(MIB))
-    await host.quotas.require_disk("a")
+    assert await host.saved_mib("a") == 20
     newest = await host.pause("newest", "a", os.urandom(MIB))
 
-    read, manifest = [], host.store.manifest
-    monkeypatch.setattr(host.store, "manifest", lambda name: read.append(name) or manifest(name))
-    monkeypatch.setattr(host.index, "owned_by", Unscannable().values)
-    for table in (host.tables.sandboxes, host.tables.templates):
-        table.rows = Unscannable(table.rows)
+    restarted = Host(tmp_path, await Tables.open(tmp_path / "sandboxes.db"))
+    restarted.quotas.limits["a"] = Limits(sandboxes=1, disk_mib=21)
+    read, manifest = [], restarted.store.manifest
+    monkeypatch.setattr(
+        restarted.store, "manifest", lambda name: read.append(name) or manifest(name)
+    )
     with pytest.raises(OverQuota, match="uses 21 MiB"):
-        await host.quotas.require_disk("a")
-    async with host.quotas.one_more_running("a"):
-        assert read == [newest.checkpoint_id]
+        await restarted.quotas.require_disk("a")
+    await restarted.tables.close()
+    assert read == [newest.checkpoint_id]
+
+
+async def test_a_checkpoint_is_charged_once_it_is_no_longer_a_built_in_templates(host):
+    base = await host.save("", os.urandom(MIB))
+    await host.publish("base", "", base)
+    await host.tables.sandboxes.put(sandbox_record("running", checkpoint_id=base))
+    assert await host.saved_mib("a") == 0
+    await host.publish("base", "", await host.save("", os.urandom(MIB)))
+    assert await host.saved_mib("a") == 1

@@ -1,0 +1,115 @@
+"""The unprivileged process that accepts clients' connections. The root process starts it."""
+
+import asyncio
+import contextlib
+import functools
+import gc
+import logging
+import os
+import signal
+import socket
+import ssl
+import sys
+import tempfile
+from pathlib import Path
+
+import uvloop
+
+import engine
+from e2b_compat.http.protocol import serving
+from e2b_compat.server import api_directory, hangups, logs, tls
+from e2b_compat.server.root_calls import RootCalls
+from e2b_compat.server.router import Router
+from e2b_compat.services import recipes
+from e2b_compat.services.bundle import MIGRATIONS, Services
+from e2b_compat.services.credentials import DEFAULT_TEAM, Credentials
+from e2b_compat.services.gaps import Gaps
+from e2b_compat.services.metrics import Metrics
+from e2b_compat.services.teams import Teams
+from engine import confinement
+
+
+def main() -> None:
+    logs.use_text()
+    uid, *descriptors = map(int, sys.argv[2:])
+    to_root, to_engine, *listeners = (socket.socket(fileno=each) for each in descriptors)
+    recipes.image_setup(), recipes.build_ending()  # Their files are about to be out of reach.
+    confinement.give_up_network()
+    confinement.give_up_rights(uid, Path(os.environ.pop("HOME")))
+    confinement.die_with_parent()
+    hangups.catch()
+    try:
+        uvloop.run(_run(to_root, to_engine, listeners))
+    except engine.EngineError as error:
+        sys.exit(f"e2b-compat: {error}")
+
+
+async def _run(
+    to_root: socket.socket, to_engine: socket.socket, listeners: list[socket.socket]
+) -> None:
+    stop = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
+    root: RootCalls = _connect(to_root, RootCalls).proxy
+    async with contextlib.AsyncExitStack() as stack:
+        services = await _open_services(stack, root, _connect(to_engine, engine.EngineApi).proxy)
+        load = functools.partial(_load_certificate, root, asyncio.get_running_loop())
+        context = await asyncio.to_thread(tls.ReloadableContext, load)
+        stack.enter_context(context.reloading_on_hangup())
+        await stack.enter_async_context(serving(Router(services), listeners, context))
+        gc.freeze()  # Or every full collection would walk all that was imported and loaded.
+        await root.ready()
+        await stop.wait()
+
+
+def _connect(sock: socket.socket, interface: type) -> engine.Client:
+    def exit_at_once(_: object) -> None:
+        logging.shutdown()
+        os._exit(1)  # Nothing can be served without the root process, and a new one needs the port.
+
+    client = engine.Client(sock, interface)
+    client.closed.add_done_callback(exit_at_once)
+    return client
+
+
+async def _open_services(
+    stack: contextlib.AsyncExitStack, root: RootCalls, api: engine.EngineApi
+) -> Services:
+    async def publish() -> None:
+        key = (await root.setup()).published_key
+        if not credentials.team_of(key):
+            key = await credentials.new_api_key(DEFAULT_TEAM, "printed by env")
+        await root.publish(key, credentials.operator_key)
+
+    setup = await root.setup()
+    if setup.json_log:
+        logs.use_json()
+    with engine.explained("open the API's files"):
+        database = await engine.Database.open(confinement.HOME / api_directory.DATABASE, MIGRATIONS)
+        stack.push_async_callback(database.close)
+        token_key = engine.read_or_make_key(confinement.HOME / api_directory.TOKEN_KEY)
+    tasks, gaps = engine.Tasks(), Gaps()
+    stack.push_async_callback(tasks.stop_loops)
+    stack.push_async_callback(tasks.drain)
+    credentials = Credentials(database, token_key, tasks)
+    teams = Teams(database, {}, tasks, api.set_limits)
+    await credentials.load()
+    await teams.load()
+    await publish()
+    metrics = Metrics(api, gaps, root.process_metrics)
+    services = Services(
+        api, credentials, database, setup.domain, teams, gaps, metrics, publish, tasks
+    )
+    services.guests.follow_events()
+    return services
+
+
+def _load_certificate(
+    root: RootCalls, loop: asyncio.AbstractEventLoop
+) -> tuple[ssl.SSLContext, None]:
+    """Fetch the certificate from the root process. This runs in a thread."""
+    certificate = asyncio.run_coroutine_threadsafe(root.certificate(), loop).result()
+    with tempfile.TemporaryDirectory(dir="/tmp") as directory:  # This process's own, in memory.
+        chain, key = Path(directory, "chain"), Path(directory, "key")
+        chain.write_bytes(certificate.chain)
+        key.write_bytes(certificate.key)
+        return tls.server_context(chain, key), None

@@ -1,0 +1,54 @@
+"""Turns the operator's settings into the engine's configuration."""
+
+from pathlib import Path
+
+import engine
+from e2b_compat.settings import Settings
+
+
+def engine_config(settings: Settings) -> engine.EngineConfig:
+    def path(text: str | None) -> Path | None:
+        return Path(text).resolve() if text else None
+
+    lists = {
+        "exceptions": ("egress_allow", "IPv4 networks, such as 10.0.0.0/8 or 10.1.2.3:5432"),
+        "blocked": ("egress_block", "IPv4 networks, such as 203.0.113.0/24"),
+        "passthrough": ("egress_passthrough", "names, such as example.com or *.example.com"),
+        "resolvers": ("egress_resolvers", "IP addresses"),
+    }
+    given = {argument: getattr(settings, name) for argument, (name, _) in lists.items()}
+    for argument, (name, expected) in lists.items():
+        for entry in given[argument]:  # One at a time, to tell which is wrong.
+            try:
+                engine.make_egress_config(**{each: [] for each in lists} | {argument: [entry]})
+            except engine.InvalidRequest:
+                raise settings.mistake(name, f"a list of {expected}", entry) from None
+    return engine.EngineConfig(
+        egress=engine.make_egress_config(**given),
+        data_dir=settings.data_path,
+        cache_dir=path(settings.cache_dir) or settings.data_path / "cache",
+        vmm=settings.vmm,
+        kernel=path(settings.kernel),
+        firecracker_dir=path(settings.firecracker_dir),
+        memory_overcommit=settings.memory_overcommit,
+        max_sandboxes=settings.max_sandboxes,
+        store_size_mib=settings.store_size_mib,
+        pool_size=settings.pool_size,
+        build_cache_mib=settings.build_cache_mib,
+        registry_mirror=settings.registry_mirror,
+        store_reserve_mib=settings.store_reserve_mib,
+        throughput=engine.Throughput(
+            settings.disk_mib_per_s, settings.disk_iops, settings.network_mib_per_s
+        ),
+        boot_timeout_s=settings.boot_timeout_s,
+        restore_timeout_s=settings.restore_timeout_s,
+        labels={"/.e2b": "ENV_ID={template}\nTEMPLATE_ID={template}\nBUILD_ID={build}\n"},
+    )
+
+
+def sandbox_variables(record: engine.SandboxRecord) -> dict[str, str]:
+    return {
+        "E2B_SANDBOX": "true",
+        "E2B_SANDBOX_ID": record.id,
+        "E2B_TEMPLATE_ID": record.template_id,
+    }

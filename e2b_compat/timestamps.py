@@ -1,0 +1,8 @@
+"""Writes times as RFC 3339 text, for replies and for the log."""
+
+import datetime
+
+
+def timestamp(seconds: float) -> str:
+    moment = datetime.datetime.fromtimestamp(seconds, datetime.UTC)
+    return moment.isoformat(timespec="microseconds").replace("+00:00", "Z")

@@ -1,0 +1,164 @@
+"""Puts the engine together, and takes it apart."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+from collections.abc import AsyncIterator
+
+from engine.config import EngineConfig
+from engine.egress.authority import Authorities
+from engine.egress.messages import Plan
+from engine.egress.mirrors import load_mirrors
+from engine.egress.supervisor import Gateway
+from engine.egress.vault import Vault
+from engine.errors import HostError, explained
+from engine.host.volume import Volume
+from engine.local import Engine as Engine
+from engine.local import LocalEngine
+from engine.records import SandboxRecord
+from engine.sandboxes import recovery
+from engine.sandboxes.collector import Collector
+from engine.sandboxes.disk_guard import DiskGuard
+from engine.sandboxes.index import SandboxIndex
+from engine.sandboxes.quotas import Quotas
+from engine.sandboxes.retention import Retention
+from engine.sandboxes.sandbox import Sandbox
+from engine.sandboxes.service import Sandboxes
+from engine.sandboxes.transitions import Transitions, VariablesOf
+from engine.sandboxes.usage import UsageSampler
+from engine.store import files
+from engine.store.checkpoints import CheckpointStore
+from engine.store.directory import raise_format
+from engine.store.parts import import_parts
+from engine.store.space import Space
+from engine.store.tables import Tables
+from engine.templates.booting import Booter
+from engine.templates.build_vm import BuildVms
+from engine.templates.builds.bases import Bases
+from engine.templates.builds.cache import BuildCache
+from engine.templates.builds.service import Builds
+from engine.templates.built_ins import BuiltIns
+from engine.templates.catalog import Catalog
+from engine.templates.recipes import Recipe
+from engine.templates.sharing import Sharing
+from engine.util.tasks import Tasks
+from engine.vm.drivers.selection import Backend
+from engine.vm.machines import Machines, gateway_uid, host_name
+from engine.vm.pool import Pool
+
+# The start waits this long for the check of the database, which then goes on in the background.
+_VERIFYING_S = 0.1
+_log = logging.getLogger(__name__)
+
+
+@contextlib.asynccontextmanager
+async def open_engine(
+    config: EngineConfig, backend: Backend, recipes: list[Recipe], variables_of: VariablesOf
+) -> AsyncIterator[LocalEngine]:
+    """Start the engine and recover what the last server left. On exit, save running sandboxes.
+
+    The caller holds `claim_directory`. `variables_of` adds to each sandbox's variables.
+    """
+    async with contextlib.AsyncExitStack() as stack:
+        with explained("open the store"):
+            volume = Volume(config.data_dir, config.store_size_mib)
+            await asyncio.to_thread(volume.attach)
+            space = Space(volume, config.store_reserve_mib)
+            stack.callback(_detach_if_idle, volume, space)
+            tables = await _open_tables(config, volume)
+            stack.push_async_callback(tables.close)
+            tasks = Tasks()
+            stack.push_async_callback(tasks.drain)
+            verifying = tasks.spawn(tables.repository.verify())
+            if (await asyncio.wait([verifying], timeout=_VERIFYING_S))[0]:
+                verifying.result()
+            await asyncio.to_thread(space.open)
+            store_key = files.read_or_make_key(config.data_dir / "store.key")
+            store = CheckpointStore(volume, store_key, space)
+            parts = await asyncio.to_thread(import_parts, volume.root, backend.parts)
+            authorities = Authorities(config.data_dir / "egress-ca")
+            vault_key = files.read_or_make_key(config.data_dir / "secrets.key")
+            mirrors = await asyncio.to_thread(load_mirrors, config.data_dir / "mirrors")
+            gateway = Gateway(
+                config.egress, mirrors, host_name(config.data_dir), gateway_uid(config.data_dir)
+            )
+            machines = Machines(
+                config, store, volume.root / "vms", backend.platform, parts, gateway
+            )
+            stack.callback(machines.close)
+            await stack.enter_async_context(gateway.running())
+
+        def plan_of(record: SandboxRecord) -> Plan:
+            egress, authority = record.options.egress, authorities.pem(record.environment.authority)
+            return Plan(egress, vault.values_for(record.owner, egress), authority)
+
+        vault = Vault(tables.secrets, vault_key, tasks, gateway.update_owner)
+        pool = Pool(machines, tasks, config.pool_size)
+        collector = Collector(store, tables, pool, tasks, verifying)
+        catalog = Catalog(tables, store, tasks, collector.request)
+        build_vms = BuildVms(machines, store, authorities, collector.request)
+        booter = Booter(catalog, store, build_vms, tasks, config.labels)
+        built_ins = BuiltIns(catalog, store, booter, pool, tasks, authorities, config.cache_dir)
+        cache = BuildCache(tables.layers, store, volume.root / "uploads", config.build_cache_mib)
+        bases = Bases(built_ins, catalog, booter, authorities, config.registry_mirror)
+        index = SandboxIndex(map(Sandbox, await tables.repository.unpaused()), tables)
+        quotas = Quotas(tables, store, index, cache)
+        builds = Builds(
+            tables.jobs, catalog, build_vms, cache, bases, quotas, volume.root / "logs", tasks
+        )
+        transitions = Transitions(
+            tables, store, machines, pool, index, tasks, variables_of, plan_of, collector.request
+        )
+        stack.push_async_callback(tasks.drain)
+        stack.push_async_callback(tasks.stop_loops)
+        guard, sampler = DiskGuard(machines, space, quotas, index, tasks), UsageSampler(index.by_id)
+        for loop in (machines.watch, sampler.run, guard.run, guard.keep_space_ready):
+            tasks.keep(loop)
+        stack.push_async_callback(tasks.drain)
+        await recovery.recover(transitions, machines, tasks)
+        stack.push_async_callback(recovery.suspend_all, transitions)
+        stack.push_async_callback(tasks.drain)
+        stack.callback(build_vms.close)
+        await stack.enter_async_context(pool.running())
+        await stack.enter_async_context(built_ins.installing(recipes))
+        await stack.enter_async_context(builds.running())
+        catch_up = functools.partial(booter.catch_up, tables.templates.rows)
+        for loop in (
+            catch_up,
+            collector.sweep,
+            Retention(tables.repository, transitions, tasks).run,
+        ):
+            stack.callback(tasks.keep(loop).cancel)
+        yield LocalEngine(
+            Sandboxes(tables, store, catalog, built_ins, booter, pool, quotas, transitions, tasks),
+            catalog,
+            built_ins,
+            builds,
+            quotas,
+            vault,
+            gateway,
+            Sharing(catalog, build_vms, booter, tasks),
+            index,
+            tables.repository,
+        )
+
+
+async def _open_tables(config: EngineConfig, volume: Volume) -> Tables:
+    path = config.data_dir / "sandboxes.db"
+    # Against an empty database, everything in the store would look like garbage.
+    if not (path.exists() and path.stat().st_size) and any(volume.root.glob("checkpoints/*")):
+        raise HostError(
+            f"{path} is missing or empty but the store is not; restore it from a backup"
+        )
+    raise_format(config.data_dir)
+    return await Tables.open(path)
+
+
+def _detach_if_idle(volume: Volume, space: Space) -> None:
+    if not any(volume.root.glob("vms/*")):
+        space.close()
+        try:
+            volume.detach()
+        except HostError as error:
+            _log.warning("The store stays mounted: %s", error)

@@ -1,0 +1,1 @@
+"""Calls from another process, over a Unix socket. The serving side does not trust the caller."""
