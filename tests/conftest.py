@@ -31,13 +31,15 @@ os.environ["E2B_DOMAIN"] = "nowhere.localhost:1"
 
 # `make test` has two workers. Each takes one group at a time, in this order. The short groups come
 # last, so that neither worker is left with much to do alone.
-GROUPS = ["lane", "main", "interpreter", "builds", "egress", "operation"]
+GROUPS = ["lane", "main", "interpreter", "builds", "egress", "operation", "upgrade"]
 
 
 def group_of(item):
     match item.nodeid.split("::")[0].split("/")[1:]:
         case ["test_firecracker_lane.py"]:
             return "lane"
+        case ["releases", "test_upgrade.py"]:
+            return "upgrade"
         case ["e2e", folder, _]:
             return folder
     return "main"

@@ -18,6 +18,8 @@ from tests.support.server import Server
 PYTEST = [sys.executable, "-m", "pytest", "-v", "--durations=0", "--color=no"]
 PYTEST += ["-p", "no:cacheprovider", "--assert=plain", "--tb=short", "--timeout=1200"]
 NEIGHBOURS = "tests/contract/test_neighbours.py"
+ENGINE_API = "tests/contract/test_engine_api.py"
+REPOSITORY_SUITE = "tests/contract/test_repository.py"  # It starts no VM.
 LIMIT_S = 3600  # Only against a hang. Machines differ more than twofold in how fast they emulate.
 
 
@@ -25,8 +27,15 @@ LIMIT_S = 3600  # Only against a hang. Machines differ more than twofold in how 
 @pytest.mark.parametrize(
     "selection",
     [
-        pytest.param(["tests/contract", "--ignore", NEIGHBOURS], id="core"),
+        pytest.param(
+            [
+                "tests/contract",
+                *(f"--ignore={each}" for each in (NEIGHBOURS, ENGINE_API, REPOSITORY_SUITE)),
+            ],
+            id="core",
+        ),
         pytest.param([NEIGHBOURS], id="neighbours", marks=pytest.mark.soak),
+        pytest.param([ENGINE_API], id="engine-api", marks=pytest.mark.soak),
     ],
 )
 def test_the_contract_holds_on_firecracker(workspace, ca_directory, selection, request):

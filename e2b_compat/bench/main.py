@@ -14,7 +14,7 @@ from e2b import SandboxException
 from msgspec.structs import replace
 
 import engine
-from e2b_compat.bench import commands, lifecycle, origin, overhead, transfers
+from e2b_compat.bench import commands, lifecycle, origin, overhead, records, transfers
 from e2b_compat.bench.rig import Rig, Timings
 from e2b_compat.server.configuration import engine_config
 from e2b_compat.services.recipes import load_recipe
@@ -28,6 +28,7 @@ class Row(NamedTuple):
     measure: Callable[[Rig], Timings]
     target: float
     needs_interpreter: bool = False
+    unit: str = "ms"
 
 
 ROWS = {
@@ -46,7 +47,12 @@ ROWS = {
     "create_cpu": Row(overhead.create_cpu, 30),
     "create_warm": Row(lifecycle.create_warm, 0.2),
     "first_plot": Row(commands.first_plot, 2.5, needs_interpreter=True),
-    # Last, since they leave their records.
+    "records_memory": Row(records.memory, 1.5, unit="MiB"),
+    "records_start": Row(records.start, 1.5),
+    "records_filter": Row(records.filtered_list, 1.5),
+    "records_metrics": Row(records.metrics, 1.5),
+    "records_create": Row(records.create, 1.5),
+    # These come last, since they leave their records behind.
     "create_limited": Row(overhead.create_limited, 2),
     "list": Row(lifecycle.listing, 1.5),
 }
@@ -71,10 +77,10 @@ def bench(settings: Settings, only: list[str], *, as_json: bool) -> None:
 
 
 def _own_settings(settings: Settings, with_interpreter: bool) -> Settings:
-    """It shares only the cache of images with the operator's server."""
+    """Return settings for a server that shares only the cache of images with the operator's."""
     if with_interpreter and not importlib.util.find_spec("e2b_code_interpreter"):
         raise UsageError("two rows need: pip install e2b-code-interpreter")
-    needed_mib = (commands.IDLE_SANDBOXES + 1) * 1024  # With the VMMs' and the host's shares.
+    needed_mib = (commands.IDLE_SANDBOXES + 1) * 1024  # This covers the VMMs and the host too.
     own = Settings(
         data_dir=str(settings.data_path / f"bench-{os.getpid()}"),
         cache_dir=str(engine_config(settings).cache_dir),
@@ -98,7 +104,7 @@ def _run(settings: Settings, rows: dict[str, Row]) -> dict[str, Any]:
         rig.open()
         for key, row in rows.items():
             _log.info("Measuring %s", key)
-            results[key] = _summary(row.measure(rig), row.target)
+            results[key] = _summary(row.measure(rig), row)
     return {
         "vmm": str(backend),
         "emulated": backend.emulated,
@@ -114,15 +120,17 @@ def _run(settings: Settings, rows: dict[str, Row]) -> dict[str, Any]:
     }
 
 
-def _summary(timings: Timings, target: float) -> dict[str, Any]:
+def _summary(timings: Timings, row: Row) -> dict[str, Any]:
+    scale = 1000 if row.unit == "ms" else 1
     ordered = sorted(timings.measured)
     middle, baseline = statistics.median(ordered), statistics.median(timings.baseline)
     return {
-        "p50_ms": round(middle * 1000, 3),
-        "p95_ms": round(ordered[math.ceil(len(ordered) * 0.95) - 1] * 1000, 3),
-        "baseline_ms": round(baseline * 1000, 3),
+        "p50_ms": round(middle * scale, 3),
+        "p95_ms": round(ordered[math.ceil(len(ordered) * 0.95) - 1] * scale, 3),
+        "baseline_ms": round(baseline * scale, 3),
         "ratio": round(middle / baseline, 3),
-        "target": target,
+        "target": row.target,
+        "unit": row.unit,
         "samples": len(ordered),
         "extra": {name: round(value, 2) for name, value in timings.extra.items()},
     }
@@ -143,5 +151,7 @@ def _print(report: dict[str, Any]) -> None:
         ]
     )
     for key, row in rows:
+        if row["unit"] != "ms":
+            print(f"{key}: its figures are in {row['unit']}")
         for name, value in row["extra"].items():
             print(f"{key}: {name.replace('_', ' ')}: {value}")

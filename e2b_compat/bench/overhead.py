@@ -1,6 +1,7 @@
 """Rows for the server's own CPU time, which emulation does not inflate."""
 
 import contextlib
+import functools
 import http.client
 import socket
 import ssl
@@ -12,7 +13,7 @@ from collections.abc import Callable, Iterator
 from e2b import Sandbox
 
 import engine
-from e2b_compat.bench.rig import Rig, Timings, cpu_seconds
+from e2b_compat.bench.rig import Rig, Timings, cpu_for_each, cpu_seconds
 
 ROUNDS = 11
 _REQUESTS, _COMMANDS, _CREATES = 400, 40, 4
@@ -46,14 +47,14 @@ def create_limited(rig: Rig) -> Timings:
     rig.runner.run(engine.add_paused_records(rig.config.data_dir, _TEAM, _PAUSED, saved))
     rig.serve(pool_size=0)
     timings, sandbox = Timings([], [], {}), create()
-    timings.extra["cpu_from_the_start_to_a_first_create_s"] = cpu_seconds(rig.pid)
+    timings.extra["cpu_from_the_start_to_a_first_create_s"] = rig.cpu_seconds()
     for _ in range(ROUNDS):
         for limit_mib, samples in ((2**30, timings.measured), (None, timings.baseline)):
             operate("PATCH", f"/{_TEAM}", max_disk_mib=limit_mib)
             sandbox.pause()
-            before = cpu_seconds(rig.pid)
+            before = rig.cpu_seconds()
             sandbox = create()
-            samples.append(cpu_seconds(rig.pid) - before)
+            samples.append(rig.cpu_seconds() - before)
             time.sleep(_SETTLE_S)
     sandbox.kill()
     return timings
@@ -62,23 +63,16 @@ def create_limited(rig: Rig) -> Timings:
 def _beside_empty_route(rig: Rig, work: Callable[[], object], count: int) -> Timings:
     timings = Timings([], [], {})
     with _empty_route(rig) as (pid, request):
+        clock = functools.partial(cpu_seconds, pid)
         work()
         request()
         for _ in range(ROUNDS):
-            timings.measured.append(_cpu_for_each(rig.pid, work, count))
-            timings.baseline.append(_cpu_for_each(pid, request, _REQUESTS))
+            timings.measured.append(cpu_for_each(rig.cpu_seconds, work, count))
+            timings.baseline.append(cpu_for_each(clock, request, _REQUESTS))
         # After a wait the processor's caches are cold, as they are when a guest answers.
-        paced_s = _cpu_for_each(pid, request, _REQUESTS, _GAP_S)
+        paced_s = cpu_for_each(clock, request, _REQUESTS, _GAP_S)
         timings.extra["baseline_with_20_ms_gaps_ms"] = paced_s * 1000
     return timings
-
-
-def _cpu_for_each(pid: int, work: Callable[[], object], count: int, gap_s: float = 0) -> float:
-    before = cpu_seconds(pid)
-    for _ in range(count):
-        work()
-        time.sleep(gap_s)
-    return (cpu_seconds(pid) - before) / count
 
 
 @contextlib.contextmanager

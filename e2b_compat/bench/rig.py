@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import http.client
 import os
 import shutil
 import subprocess
@@ -26,7 +27,7 @@ PATIENCE_S = 900
 
 
 class Timings(NamedTuple):
-    """In seconds. `extra` holds figures that are no part of the ratio."""
+    """A row's samples, usually in seconds. `extra` holds figures that are no part of the ratio."""
 
     measured: list[float]
     baseline: list[float]
@@ -40,8 +41,18 @@ def timed(work: Callable[[], object]) -> float:
 
 
 def cpu_seconds(pid: int) -> float:
-    """Of all its threads, and none of its children."""
+    """Return the CPU time of all of a process's threads, without its children's."""
     return time.clock_gettime(~pid << 3 | 2)
+
+
+def cpu_for_each(
+    clock: Callable[[], float], work: Callable[[], object], count: int, gap_s: float = 0
+) -> float:
+    before = clock()
+    for _ in range(count):
+        work()
+        time.sleep(gap_s)
+    return (clock() - before) / count
 
 
 class Rig(contextlib.ExitStack):
@@ -71,6 +82,25 @@ class Rig(contextlib.ExitStack):
         assert self._server
         return self._server.pid
 
+    def processes(self) -> list[int]:
+        """Return the ids of the root process and the API process."""
+        children = Path(f"/proc/{self.pid}/task/{self.pid}/children").read_text().split()
+        uid = engine.api_uid(self.config.data_dir)
+        return [self.pid, *(int(each) for each in children if _uid_of(each) == uid)]
+
+    def cpu_seconds(self) -> float:
+        return sum(map(cpu_seconds, self.processes()))
+
+    def resident_mib(self) -> float:
+        sizes = (Path(f"/proc/{pid}/statm").read_text().split()[1] for pid in self.processes())
+        return sum(map(int, sizes)) * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+    def connection(self) -> contextlib.closing[http.client.HTTPConnection]:
+        """Open a connection to the control plane, for requests that need no new handshake."""
+        connection = http.client.HTTPConnection(f"api.{self.client.domain}")
+        connection.sock = self.client.connect()
+        return contextlib.closing(connection)
+
     def serve(self, pool_size: int) -> None:
         if self._server and pool_size == self._pool_size:
             return
@@ -80,7 +110,7 @@ class Rig(contextlib.ExitStack):
         while not ((client := ClientFile.read(self.config.data_dir)) and client.server_answers()):
             if self._server.poll() is not None:
                 raise UsageError("the benchmark's server did not start")
-            time.sleep(0.1)
+            time.sleep(0.02)
         self.client = client
         await_templates(client, self.settings.templates)
         e2b_compat.configure(self.config.data_dir)
@@ -113,11 +143,17 @@ class Rig(contextlib.ExitStack):
             self.runner.run(stack.aclose())
 
     def bare_restores(self, count: int, source: engine.Checkpoint | None = None) -> float:
-        """Their total time, each staying while the next starts."""
+        """Return the total time of restoring this many VMs in turn, all of which keep running."""
         with contextlib.ExitStack() as stack:
             return sum(stack.enter_context(self.bare_vm(source)).restore_s for _ in range(count))
 
 
+def _uid_of(pid: str) -> int | None:
+    with contextlib.suppress(OSError):  # It has ended.
+        return int(Path(f"/proc/{pid}/status").read_text().partition("Uid:")[2].split()[0])
+    return None
+
+
 def _remove(home: Path) -> None:
-    if not (home / "store").is_mount():  # It is only while VMs could not be ended.
+    if not (home / "store").is_mount():  # It stays mounted only if a VM could not be ended.
         shutil.rmtree(home)

@@ -203,6 +203,12 @@ def test_a_full_host_says_so_and_recovers(server):
     server.stop()
 
 
+def test_a_create_that_was_refused_can_be_repeated_with_its_idempotency_key(server):
+    for _ in range(2):
+        with pytest.raises(SandboxException, match="'absent' not found"):
+            Sandbox.create("absent", idempotency_key="refused")
+
+
 async def test_an_idempotency_key_makes_one_sandbox_even_across_a_restart(server):
     server.arm("start.launched", "sleep 4")
     creating = asyncio.create_task(AsyncSandbox.create(idempotency_key="one"))

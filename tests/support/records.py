@@ -1,6 +1,6 @@
 """Records for tests that need no VM."""
 
-from engine.records import Build, Environment, Options, SandboxRecord, Shape, State, Template
+from engine.records import Build, Environment, Layer, Options, SandboxRecord, Shape, State, Template
 
 SHAPE = Shape(1, 128)
 
@@ -38,3 +38,9 @@ def build_record(checkpoint_id, source_sandbox=None):
 def template_record(name, owner, *checkpoint_ids):
     builds = {f"v{number}": build_record(each) for number, each in enumerate(checkpoint_ids)}
     return Template(id=name, owner=owner, name=name, created_at=0.0, builds=builds)
+
+
+def layer_record(name, checkpoint_id):
+    return Layer(
+        id=name, owner="a", checkpoint_id=checkpoint_id, added_bytes=0, used_at=0.0, depth=1
+    )

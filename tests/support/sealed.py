@@ -3,9 +3,10 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 from engine.host.syscalls import unshare_network
-from tests.support import host_assets, soak_assets
+from tests.support import host_assets, releases, soak_assets
 from tests.support.assets import fetch_all
 
 
@@ -15,7 +16,10 @@ def seal():
 
 
 if __name__ == "__main__":
-    fetch_all()
+    with ThreadPoolExecutor() as pool:
+        old_release = pool.submit(releases.release, releases.FORMAT_1)
+        fetch_all()
+    old_release.result()
     host_assets.fetch()
     command = sys.argv[1:]
     if command[0] == "--soak":

@@ -13,6 +13,7 @@ from pathlib import Path
 import httpx
 
 from e2b_compat.client_file import ClientFile
+from e2b_compat.settings import load_settings
 from engine.host.cgroups import Cgroup
 from engine.vm.machines import host_name
 from tests.support import assets
@@ -75,6 +76,11 @@ class Server:
     @property
     def operator_key(self):
         return ClientFile.read(self.data).operator_key
+
+    def settings(self):
+        """Return the settings that its flags stand for."""
+        names = (each.removeprefix("--").replace("-", "_") for each in self.flags[::2])
+        return load_settings(dict(zip(names, self.flags[1::2], strict=True)), {})
 
     def launch(self, *flags, prelude="", cwd=None):
         program = f"{prelude}\nfrom e2b_compat.cli.main import main; main()"
