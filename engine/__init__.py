@@ -86,7 +86,7 @@ from engine.util import buffering as buffers
 from engine.util.certificates import issue_certificate, make_ca, public_part
 from engine.util.failpoints import failpoint
 from engine.util.hop_by_hop import Headers, end_to_end
-from engine.util.tasks import Tasks, keep_running
+from engine.util.tasks import Tasks, keep_running, watched
 from engine.vm.bare import BareHost, BareVm, add_paused_records
 from engine.vm.drivers.selection import Backend, choose_backend
 from engine.vm.machines import api_uid
@@ -208,6 +208,7 @@ __all__ = [
     "serve_calls",
     "snapshot_place",
     "sync",
+    "watched",
     "wire",
     "write_durably",
 ]

@@ -1,4 +1,4 @@
-"""What the engine remembers. Stored as JSON: add fields with defaults, and never rename one."""
+"""The engine's records. They are stored as JSON, so give new fields defaults and rename none."""
 
 import base64
 import enum
@@ -17,7 +17,7 @@ SHARED = "*"  # The owner of what the operator has published to every team.
 
 
 def new_id(prefix: str = "") -> str:
-    """Ids go into host names and paths, so they hold only lower-case letters and digits."""
+    """Return a random id. It has only lower-case letters and digits, to fit hosts and paths."""
     return prefix + base64.b32encode(secrets.token_bytes(15))[:20].decode().lower()
 
 
@@ -62,7 +62,7 @@ class SecretReference(msgspec.Struct, frozen=True):
 
 
 class Injection(msgspec.Struct, frozen=True):
-    """A header that the gateway sets. With a `trigger`, only on requests that send that value."""
+    """A header that the gateway sets. A `trigger` limits it to requests that send that value."""
 
     header: str
     parts: list[str | SecretReference]
@@ -70,7 +70,7 @@ class Injection(msgspec.Struct, frozen=True):
 
 
 class Egress(msgspec.Struct, frozen=True):
-    """Made by `make_egress`. `allow` is the list as it was given; the next two are its halves."""
+    """A network policy. `make_egress` splits `allow` into `allow_networks` and `allow_names`."""
 
     allow_internet: bool | None = None
     allow: list[str] = []
@@ -91,15 +91,15 @@ class Launch(msgspec.Struct, frozen=True):
 
 
 class Environment(msgspec.Struct, frozen=True):
-    """What commands get unless they ask otherwise."""
+    """The default user, directory and variables of commands, and what runs after a boot."""
 
     user: str = "root"
     workdir: str = ""
     variables: dict[str, str] = {}
     start: str = ""  # Run as root after each boot, to start its services.
-    launch: Launch | None = None  # Follows `start`.
+    launch: Launch | None = None  # Run after `start`.
     authority: str = ""  # The egress CA that its disk trusts.
-    guarded_ports: tuple[int, ...] = ()  # Their servers run any code, and check no password.
+    guarded_ports: tuple[int, ...] = ()  # Ports whose servers run any code, so they need a token.
 
 
 class Options(msgspec.Struct, frozen=True):
@@ -125,11 +125,11 @@ class SandboxRecord(msgspec.Struct, frozen=True, kw_only=True):
     shape: Shape
     disk_mib: int
     state: State
-    # What it resumes from; while it runs, what its next checkpoint is compared with.
+    # A paused sandbox resumes from this. A running one's next checkpoint is compared with it.
     checkpoint_id: str
     machine_id: str | None = None
     started_at: float
-    # Running or suspended: when it times out. Paused: when it is deleted, if ever.
+    # When a running or suspended sandbox times out, or when a paused one is deleted, if ever.
     deadline: float | None
     paused_at: float | None = None
     has_memory: bool = True
@@ -177,15 +177,15 @@ class Build(msgspec.Struct, frozen=True, kw_only=True):
     created_at: float
     tagged_at: float
     ceiling: Ceiling = Ceiling()
-    source_sandbox: str | None = None  # Only a snapshot has one, and it has none of the rest.
-    recipe_key: str | None = None  # Of a built-in template's disk.
+    source_sandbox: str | None = None  # Set only for a snapshot, which lacks the fields below.
+    recipe_key: str | None = None  # Identifies the recipe of a built-in template's disk.
     furnishing: BootSetup = BootSetup()
     # The memory checkpoints made so far, oldest first, by shape and platform.
     booted: dict[str, str] = {}
 
 
 class Template(msgspec.Struct, frozen=True, kw_only=True):
-    """A built-in template has no owner. One with no builds is being built for the first time."""
+    """A named set of builds, by tag. It has none while it is built for the first time."""
 
     id: str
     owner: str
@@ -236,12 +236,12 @@ class Layer(msgspec.Struct, frozen=True, kw_only=True):
     added_bytes: int
     used_at: float
     depth: int
-    variables: dict[str, str] = {}  # An image's.
+    variables: dict[str, str] = {}  # The variables of a pulled image.
     user: str = ""  # The account that the step found or made.
 
 
 class Secret(msgspec.Struct, frozen=True, kw_only=True):
-    """Rules refer to it by `handle`. `ciphertext` is a nonce and AES-GCM, bound to the id."""
+    """A secret, which rules name by `handle`. `ciphertext` is a nonce, then AES-GCM's output."""
 
     id: str
     owner: str

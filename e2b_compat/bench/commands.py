@@ -68,7 +68,12 @@ def command(rig: Rig) -> Timings:
         for _ in range(ROUNDS):
             timings.baseline.extend(next(inside))
             timings.measured.extend(_commands(sandbox))
-        pids = {"sdk": os.getpid(), "root_process": rig.pid, "api_process": rig.processes()[1], "vm": _vmm_pids(rig.config.data_dir)[0]}
+        pids = {
+            "sdk": os.getpid(),
+            "root_process": rig.pid,
+            "api_process": rig.processes()[1],
+            "vm": _vmm_pids(rig.config.data_dir)[0],
+        }
         before = {name: cpu_seconds(pid) for name, pid in pids.items()}
         count = len(_commands(sandbox, ROUNDS)) + WARM_UPS
         for name, pid in pids.items():
@@ -107,7 +112,8 @@ def scale(rig: Rig) -> Timings:
             time.sleep(_IDLE_WINDOW_S)
             idle_s = sum(map(cpu_seconds, vmms)) - before
             extra = {
-                "server_kib_per_sandbox": (rig.resident_mib() * 1024 - server_kib) / (len(vmms) - 1),
+                "server_kib_per_sandbox": (rig.resident_mib() * 1024 - server_kib)
+                / (len(vmms) - 1),
                 "idle_sandbox_mib": sum(_kib(pid, "Pss") for pid in vmms) / len(vmms) / 1024,
                 "idle_sandbox_percent_of_a_cpu": idle_s / _IDLE_WINDOW_S / len(vmms) * 100,
             }

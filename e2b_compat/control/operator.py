@@ -81,7 +81,9 @@ async def create_key(call: Call) -> Response:
 async def revoke_key(call: Call) -> Response:
     async def work() -> None:
         await call.services.credentials.revoke(call.path_parameter("key"))
-        await call.services.publish()  # If it was the key that `env` prints, that gets a new one.
+        await (
+            call.services.publish()
+        )  # This replaces the key that `env` prints, if it was that one.
 
     await call.services.tasks.complete(work())
     return Response(status_code=204)

@@ -5,12 +5,12 @@ from e2b_compat.http.bodies import timestamp
 from e2b_compat.services.bundle import Services, in_this_process
 from engine import OnTimeout, Sandbox, SandboxDetails, SandboxRecord, SandboxStatus, State, Tagged
 
-ENVD_VERSION = "0.6.13"  # Opens every version gate in the SDK.
+ENVD_VERSION = "0.6.13"  # The SDK enables all of its features for this version.
 _CLIENT_ID = "e2bcompat"
 
 
 def connection_view(services: Services, record: SandboxRecord) -> dict[str, object]:
-    """The reply to create, connect and fork."""
+    """Return the reply to a create, a connect or a fork."""
     view = _identity(record)
     view["domain"] = services.domain
     view["envdAccessToken"] = services.credentials.access_token(record.id)

@@ -45,7 +45,9 @@ class StartRequest(msgspec.Struct):
 
 class Selector(msgspec.Struct):
     pid: _Uint32 | None = None
-    tag: Annotated[str, msgspec.Meta(max_length=16_384)] | None = None  # A stream keeps it.
+    tag: Annotated[str, msgspec.Meta(max_length=16_384)] | None = (
+        None  # Limited, since an open stream holds it.
+    )
 
 
 class Input(msgspec.Struct):
@@ -141,7 +143,7 @@ async def stream_input(rpc: Rpc) -> AsyncGenerator[object]:
             if selector is None:
                 raise RpcError("invalid_argument", "input came before the start message")
             await _write(rpc, selector, message.data.input)
-        del message  # Or an idle stream would keep its last one.
+        del message  # Otherwise an idle stream would keep its last message.
     yield {}
 
 

@@ -218,7 +218,7 @@ class _Stream:
             self._pinging.cancel()
 
     def _start_pinging(self) -> None:
-        self._pinging = asyncio.create_task(self._ping())
+        self._pinging = engine.watched(self._ping())
 
     async def _ping(self) -> None:
         while True:

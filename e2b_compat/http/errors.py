@@ -38,7 +38,7 @@ class Abort(Exception):
 
 
 class ApiError(Exception):
-    """`retry=False` stops the SDK from trying again on a status that it would."""
+    """An error reply. `retry=False` tells the SDK not to try again, whatever the status."""
 
     def __init__(self, status: int, message: str, *, retry: bool = True, **fields: object) -> None:
         super().__init__(message)
@@ -60,7 +60,7 @@ class Unsupported(ApiError):
 
 
 def sandbox_not_found(sandbox_id: str) -> ApiError:
-    """The SDK looks for these words."""
+    """Return the error for a sandbox that is not running. The SDK looks for these words."""
     return ApiError(502, "The sandbox was not found", sandboxId=sandbox_id)
 
 
@@ -72,7 +72,7 @@ def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, engine.SavedUnresponsive):
         return ApiError(409, str(error), error_code="sandbox_snapshot_guest_agent_unresponsive")
     status = next((_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES), 500)
-    # The first quotes users, and the others were logged when they began.
+    # A failed step's message quotes the user. Stalls and damage were logged when they began.
     quiet = isinstance(error, engine.StepFailed | engine.SandboxStalled | engine.SandboxDamaged)
     if status in (422, 500, 507) and not quiet:
         _log.error("A request failed: %r", str(error))

@@ -79,7 +79,7 @@ class HttpConnection(H11Protocol):
         self.account.note("sent", buffers.BACKLOG_BYTES)
 
     def on_response_complete(self) -> None:
-        self.cycle.body = bytearray()  # What a refused request left unread.
+        self.cycle.body = bytearray()  # Drop what a refused request left unread.
         self.account.forget("frame", "request")
         self.account.assign(None)
         super().on_response_complete()
@@ -100,7 +100,7 @@ class HttpConnection(H11Protocol):
         if holder := self.account.holder:
             _warn_once(holder, minute=int(self.loop.time()) // 60)
         if self._handler and self.busy and self.cycle.disconnected:
-            self._handler.cancel()  # After an upgrade, `connection_lost` would not.
+            self._handler.cancel()  # After an upgrade, `connection_lost` does not cancel it.
         self.drop()
 
     def _let_go(self) -> None:

@@ -27,9 +27,10 @@ from engine import (
     PortClosed,
     buffers,
     end_to_end,
+    watched,
 )
 
-_DIAL_PAUSES_S = (0.1, 0.2, 0.3, 0.4)  # For a server that is just starting.
+_DIAL_PAUSES_S = (0.1, 0.2, 0.3, 0.4)  # These give a server in the guest time to start.
 _INTERPRETER_PORT = 49999
 _READ_BYTES = 64 * 1024
 _EVENTS_PER_TURN = 16
@@ -109,8 +110,8 @@ class _Exchange:
             b"?" + scope["query_string"] if scope["query_string"] else b""
         )
         request = h11.Request(method=scope["method"], target=target, headers=request_headers)
-        # Before the head's write, so that a body which has already come joins it in one packet.
-        sending = asyncio.create_task(self._send_body())  # The guest may answer before it ends.
+        # Started before the head is written, so a body that has arrived joins it in one packet.
+        sending = watched(self._send_body())  # The guest may answer before it ends.
         try:
             self._writes.write(self._http.send(request))
             while isinstance(head := await self._next_event(), h11.InformationalResponse):

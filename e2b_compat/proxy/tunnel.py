@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 
-from engine import buffers
+from engine import buffers, watched
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 _READ_BYTES = 64 * 1024
@@ -11,8 +11,8 @@ _LAST_WORDS_S = 2
 
 
 async def tunnel(client: Streams, guest: Streams) -> None:
-    upward = asyncio.create_task(_copy(client[0], guest[1], "received"))
-    downward = asyncio.create_task(_copy(guest[0], client[1], "sent"))
+    upward = watched(_copy(client[0], guest[1], "received"))
+    downward = watched(_copy(guest[0], client[1], "sent"))
     try:
         await asyncio.wait([upward, downward], return_when=asyncio.FIRST_COMPLETED)
         if not downward.done():

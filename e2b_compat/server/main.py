@@ -42,7 +42,7 @@ def serve(settings: Settings) -> None:
         _announce(backend, settings)
         names = (*BUILT_IN_TEMPLATES, *OPTIONAL_TEMPLATES)
         recipes = [load_recipe(name) for name in names if name in settings.templates]
-        for recipe in recipes[:1]:  # Here, where Ctrl-C interrupts it.
+        for recipe in recipes[:1]:  # Built before the event loop starts, so Ctrl-C interrupts it.
             engine.build_disk(config.cache_dir, recipe)
         host, port = sockets[0].getsockname()[:2]
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)

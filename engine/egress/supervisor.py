@@ -36,7 +36,7 @@ Listeners = Callable[[], contextlib.AbstractContextManager[list[socket.socket]]]
 
 
 class Gateway:
-    """The gateway alone holds the listening sockets, so while it is down nothing gets out."""
+    """Runs the gateway. Only it holds the listening sockets, so nothing gets out without it."""
 
     def __init__(self, config: EgressConfig, mirrors: list[str], name: str, uid: int) -> None:
         self._config, self._process = config, GatewayProcess(name, uid)
@@ -52,7 +52,7 @@ class Gateway:
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(asyncio.to_thread, self._filter.remove)
             stack.push_async_callback(asyncio.to_thread, self._process.stop)
-            await asyncio.to_thread(self._process.stop)  # One that an earlier server left stuck.
+            await asyncio.to_thread(self._process.stop)  # An earlier server may have left one.
             await self._resolve_mirrors()
             await self._survey()
             await self._start()

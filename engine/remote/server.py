@@ -9,6 +9,7 @@ import collections
 import contextlib
 import logging
 import socket
+import weakref
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -46,7 +47,8 @@ class _Server:
         self._calls: dict[int, asyncio.Task[None]] = {}
         self._wanted_chunks: dict[int, asyncio.Future[bytes]] = {}
         self._held, self._held_in_all = collections.Counter[str](), 0
-        self._searching = asyncio.Semaphore(2)
+        self._paging = asyncio.Semaphore(2)
+        self._turns = weakref.WeakValueDictionary[str, asyncio.Lock]()
         reader = FrameReader(frames.FromCaller, frames.MAX_REQUEST_BYTES)
         self.link = Link(sock, reader, self._on_frame, trusting=False)
 
@@ -103,9 +105,8 @@ class _Server:
         if method.content:
             arguments[method.content] = self._content(call)
         try:
-            # A page can be large, so few are made at once, and none while the caller is behind.
-            async with self._searching if "limit" in arguments else contextlib.nullcontext():
-                await self.link.drained()
+            async with self._turn(arguments):
+                await self.link.drained()  # No reply is made while the caller is behind.
                 if not method.yields:
                     self._reply(call, await function(**arguments))
                     return
@@ -119,6 +120,15 @@ class _Server:
             _log.exception("The call %s failed", name)
             failure = Failure.of(HostError("internal error; see the server's log"))
             self._send(frames.Refusal(call, failure))
+
+    @contextlib.asynccontextmanager
+    async def _turn(self, arguments: dict[str, Any]) -> AsyncIterator[None]:
+        """Hold up a call for a page, which can be large and slow. Owners take turns at these."""
+        if "limit" not in arguments:
+            yield
+            return
+        async with self._turns.setdefault(arguments["owner"], asyncio.Lock()), self._paging:
+            yield
 
     async def _content(self, call: int) -> AsyncIterator[bytes]:
         """Ask for one chunk at a time, so that the caller can never send ahead."""

@@ -17,9 +17,9 @@ from engine.vm.machines import Machines
 
 _MIB = 2**20
 _TICK_S = 0.1
-_QUIET_S = 1  # Between looks at a guest that is not writing, and the shortest stall.
+_QUIET_S = 1  # How often an idle guest is looked at. No stall is shorter than this.
 _AHEAD_S = 0.5
-_LIGHT_SHARE = 1 / 8  # Of the space above the floor, for all the writers that go on.
+_LIGHT_SHARE = 1 / 8  # Writers that go on may use this share of the space above the floor.
 _OVER_LIMIT_GRACE = 32 * _MIB  # Enough to log in and fetch one's files.
 _HEAVY = "the server's disk is nearly full, and this sandbox is among the heaviest writers"
 _Writer = TypeVar("_Writer")
@@ -69,7 +69,7 @@ class DiskGuard:
         rates = self._weigh(machines if everyone else self._active & machines, limited)
         self._active = set(rates) if sweep else self._active | rates.keys()
         ahead_mib = sum(rates.values()) * _AHEAD_S / _MIB
-        # A burst says little of what follows, so far above the line only the floor is a reason.
+        # A burst may soon end, so well above the line only nearing the floor stalls a writer.
         near = room_mib < space.line_mib + space.margin_mib
         self._short = room_mib - ahead_mib < (space.line_mib if near else space.floor_mib)
         if ready_mib < space.floor_mib:
@@ -162,7 +162,7 @@ class DiskGuard:
         running = not machine.stall
         machine.set_stall(reason)
         if running:
-            machine.writes.reweigh(machine.writes.weight)  # Waiting makes it no lighter.
+            machine.writes.reweigh(machine.writes.weight)  # Its weight must not fade meanwhile.
             self._tasks.spawn(self._machines.settle(machine))
 
     async def _continue(self, machine: Machine) -> None:

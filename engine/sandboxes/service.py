@@ -293,7 +293,7 @@ class Sandboxes:
         return sandbox.record.wakes_on_traffic
 
     async def reach(self, sandbox: Sandbox, *, reading: bool = False) -> Guest:
-        """Return its guest, after any change under way. Resumes it if it wakes on traffic.
+        """Return the guest once no change is under way, resuming a sandbox that wakes on traffic.
 
         The guest refuses every call if it is stalled, or is damaged and the caller not `reading`.
         """
@@ -423,7 +423,7 @@ def _logging_failure(owner: str, what: str) -> Iterator[None]:
     try:
         yield
     except EngineError as error:
-        # A command's failure quotes the user.
+        # A failed command's message quotes the user, so it stays out of the server's log.
         why = "its template's commands fail" if isinstance(error, StepFailed) else str(error)
         _log.warning(
             "%s failed for team %s: %r", what, owner, why, extra={"fields": {"team": owner}}

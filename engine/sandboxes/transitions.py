@@ -68,7 +68,7 @@ class Transitions:
         self.index = index
 
     def identity(self, record: SandboxRecord) -> wire.Identity:
-        seed = self._store.derive(f"host key of {record.id}")  # The same after a reboot.
+        seed = self._store.derive(f"host key of {record.id}")  # It survives a reboot.
         return handshake.identity(record.environment, record.id, self._variables_of(record), seed)
 
     def tenancy(self, sandbox: Sandbox) -> Tenancy:
@@ -137,7 +137,7 @@ class Transitions:
                 await services.await_boot(machine.guest, Transcript(), _SERVICES_TIMEOUT_S / 2)
                 await services.start(machine.guest, sandbox.record.environment, Transcript())
         except EngineError as error:
-            # Not for the operator, since it quotes the user's command.
+            # This stays out of the server's log, since it quotes the user's command.
             sandbox.note(f"The template's services did not start: {error}", "warn")
 
     def attach(self, sandbox: Sandbox, machine: Machine) -> None:
@@ -284,7 +284,7 @@ class Transitions:
 
         async def record() -> None:
             losses = self._tables.losses
-            with contextlib.suppress(EngineError):  # Only an explanation; the removal matters more.
+            with contextlib.suppress(EngineError):  # The removal matters more than its reason.
                 await losses.put(Loss(sandbox.id, sandbox.record.owner, reason))
                 if len(losses.rows) > _MAX_LOSSES:
                     await losses.delete(next(iter(losses.rows)))
@@ -418,7 +418,7 @@ _UNRESPONSIVE = (
 
 
 async def _flush(machine: Machine) -> bool:
-    """Say whether the guest wrote out its files. One that stalls is not waited for."""
+    """Have the guest write out its files, and say whether it did before any stall."""
     if machine.stall:
         return False
     flushing = asyncio.create_task(handshake.flush(machine.guest))

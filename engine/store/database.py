@@ -95,7 +95,9 @@ class Database:
             await self._connection.commit()
         if applied < len(migrations):  # The log of a migration can be as large as the file.
             await self.read("PRAGMA wal_checkpoint(TRUNCATE)")
-        await self._connection.executescript("BEGIN IMMEDIATE; COMMIT")  # Is it locked?
+        await self._connection.executescript(
+            "BEGIN IMMEDIATE; COMMIT"
+        )  # This fails if it is locked.
         with contextlib.suppress(OSError), open(self._ballast, "ab", opener=private) as ballast:
             os.posix_fallocate(ballast.fileno(), 0, _BALLAST_BYTES)
 

@@ -21,9 +21,9 @@ class Tasks:
         self.closing = False
 
     def spawn(self, work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
-        task = asyncio.create_task(work)
+        task = watched(work)
         self._running.add(task)
-        task.add_done_callback(self._finished)
+        task.add_done_callback(self._running.discard)
         return task
 
     def keep(self, loop: Callable[[], Coroutine[Any, Any, None]]) -> asyncio.Task[None]:
@@ -56,11 +56,18 @@ class Tasks:
         while self._running:
             await asyncio.wait(self._running)
 
-    def _finished(self, task: asyncio.Task[Any]) -> None:
-        self._running.discard(task)
-        error = None if task.cancelled() else task.exception()
-        if error and not isinstance(error, EngineError):
-            _log.error("An operation failed unexpectedly", exc_info=error)
+
+def watched(work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
+    """Start a task whose unexpected failure is logged, even if its owner only ever cancels it."""
+    task = asyncio.create_task(work)
+    task.add_done_callback(_log_failure)
+    return task
+
+
+def _log_failure(task: asyncio.Task[Any]) -> None:
+    error = None if task.cancelled() else task.exception()
+    if error and not isinstance(error, EngineError):
+        _log.error("An operation failed unexpectedly", exc_info=error)
 
 
 async def outcome(task: asyncio.Task[_T]) -> _T:

@@ -251,7 +251,9 @@ class _Session:
             asyncio.create_task(copy(self._client.trailing_data[0], upstream, self._guest)),
         ]
         try:
-            await asyncio.wait(copies, return_when=asyncio.FIRST_COMPLETED)
+            done, _ = await asyncio.wait(copies, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()
         finally:
             for task in copies:
                 task.cancel()

@@ -60,4 +60,4 @@ async def _serve(control: socket.socket, descriptors: socket.socket) -> None:
                 case Detach(key) if key in attached:
                     await attached.pop(key).close()
             writer.write(messages.encode(Applied()))
-    os._exit(0)  # At once: with no server, no policy is current.
+    os._exit(0)  # Exit at once, since without the server the policies may be out of date.

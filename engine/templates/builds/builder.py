@@ -10,6 +10,7 @@ from engine.errors import GuestRefusal, StepFailed
 from engine.guest import scripts
 from engine.guest.client import Guest, within
 from engine.guest.scripts import SCRIPT_TIMEOUT_S, Lines, Transcript
+from engine.util.tasks import watched
 from envd import build_tasks, wire
 
 _MAX_OUTCOME_BYTES = _CHUNK = 1024 * 1024
@@ -24,7 +25,7 @@ async def perform(
         events = await stack.enter_async_context(contextlib.aclosing(guest.follow(start)))
         async for event in events:
             if isinstance(event, wire.Started):
-                feeding = asyncio.create_task(_feed(guest, event.pid, task, archive))
+                feeding = watched(_feed(guest, event.pid, task, archive))
                 stack.push_async_callback(scripts.cancel, feeding)
             elif isinstance(event, wire.Output) and event.stream == "stdout":
                 output = (output + event.data)[:_MAX_OUTCOME_BYTES]

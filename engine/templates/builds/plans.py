@@ -28,7 +28,7 @@ class ImageName(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "ImageName":
-        """Read it as Docker does."""
+        """Parse an image's name as Docker does."""
         registry, slash, rest = text.partition("/")
         if not (slash and (registry == "localhost" or "." in registry or ":" in registry)):
             registry, rest = DOCKER_HUB, text
@@ -49,7 +49,7 @@ class ImageName(NamedTuple):
 
 
 class Image(msgspec.Struct, frozen=True):
-    """`setup` runs as root once the image is unpacked and has `user`, its default account."""
+    """An image to pull. `setup` runs as root once it is unpacked and has the account `user`."""
 
     name: ImageName
     login: Password | AwsKeys | None
@@ -92,7 +92,7 @@ class Step(NamedTuple):
 
 
 class BuildPlan(NamedTuple):
-    base: Image | str  # Or a template's name.
+    base: Image | str  # A string is the name of a template.
     steps: list[Step]
     force: bool = False
     start: str = ""

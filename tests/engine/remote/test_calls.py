@@ -24,6 +24,8 @@ class Interface(Protocol):
 
     async def wait(self, owner: Owner) -> None: ...
 
+    async def page(self, owner: Owner, limit: int) -> None: ...
+
     async def fail(self, failure: errors.Failure | None) -> None: ...
 
     async def open(self, greeting: bytes) -> socket.socket: ...
@@ -45,6 +47,10 @@ class Implementation:
             await asyncio.Event().wait()
         finally:
             self.waiting -= 1
+
+    async def page(self, owner, limit):
+        if owner == "slow":
+            await self.wait(owner)
 
     async def fail(self, failure):
         raise failure.error() if failure else KeyError("private")
@@ -166,6 +172,15 @@ async def test_one_owners_calls_leave_room_for_anothers(served, proxy, monkeypat
     calls.pop().cancel()
     await until(lambda: served[1].waiting == 63)
     assert await proxy.echo("a")
+    for call in calls:
+        call.cancel()
+
+
+async def test_one_owners_slow_pages_do_not_hold_up_anothers(served, proxy):
+    calls = [asyncio.create_task(proxy.page("slow", 1)) for _ in range(9)]
+    await until(lambda: served[1].waiting)
+    await proxy.page("other", 1)
+    assert served[1].waiting == 1
     for call in calls:
         call.cancel()
 
