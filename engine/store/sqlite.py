@@ -117,7 +117,13 @@ class SqliteRepository:
             return self._for_lookups.execute(sql, parameters).fetchall()
 
     def _connect(self) -> sqlite3.Connection:
-        return sqlite3.connect(self._path, timeout=2, isolation_level=None, check_same_thread=False)
+        with explaining(self._path):
+            connection = sqlite3.connect(
+                self._path, timeout=2, isolation_level=None, check_same_thread=False
+            )
+            # This opens its files now, so that reads work even when descriptors have run out.
+            connection.execute("PRAGMA user_version").fetchall()
+        return connection
 
 
 def _statement(change: Change) -> Statement:
