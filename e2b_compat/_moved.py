@@ -4,12 +4,11 @@ Nothing is imported until it is asked for, because the client shim must load no 
 """
 
 import importlib
-import importlib.abc
-import importlib.machinery
 import sys
 from collections.abc import Callable
+from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 _MODULES = {
     "e2b_compat.built_ins": "e2b_compat.services.recipes",
@@ -26,11 +25,14 @@ _MODULES = {
 }
 
 
-class _OldPaths(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    def find_spec(
-        self, name: str, *_: object, **__: object
-    ) -> importlib.machinery.ModuleSpec | None:
-        return importlib.machinery.ModuleSpec(name, self) if name in _MODULES else None
+class _OldPaths:
+    """An import finder and loader. It does without `importlib.abc`, which is slow to import."""
+
+    def find_spec(self, name: str, *_: object, **__: object) -> ModuleSpec | None:
+        return ModuleSpec(name, cast(Any, self)) if name in _MODULES else None
+
+    def create_module(self, _spec: ModuleSpec) -> None:
+        return None
 
     def exec_module(self, module: ModuleType) -> None:
         # An import returns whatever stands in sys.modules once this has run.

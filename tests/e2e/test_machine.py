@@ -57,6 +57,7 @@ def test_fuse_and_firewalls_work(sandbox):
     assert "dport 9" in sh(sandbox, rules, user="root")
 
 
+@pytest.mark.soak
 def test_pip_replaces_every_package_that_debian_installed(sandbox):
     listing = "import importlib.metadata as m; print(*{each.name for each in m.distributions()})"
     names = sorted(sh(sandbox, f'python -c "{listing}"').split())

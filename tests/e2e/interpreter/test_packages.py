@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.support.guest import sh
 from tests.support.waiting import eventually
 
@@ -49,6 +51,7 @@ def results(sandbox, code, **options):
     return execution.results
 
 
+@pytest.mark.soak
 def test_every_package_of_e2bs_imports_and_the_common_ones_work(sandbox):
     results(sandbox, f"for name in {MODULES.split()}: __import__(name)")
     plotted = results(sandbox, "import plotly.express as px; px.line(x=[1, 2], y=[1, 2]).show()")
