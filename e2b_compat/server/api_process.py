@@ -35,13 +35,15 @@ def main() -> None:
     to_root, to_engine, *listeners = (socket.socket(fileno=each) for each in descriptors)
     recipes.image_setup(), recipes.build_ending()  # Their files are about to be out of reach.
     confinement.give_up_network()
-    confinement.give_up_rights(uid, Path(os.environ.pop("HOME")))
+    confinement.give_up_rights(uid, Path(os.environ[api_directory.VARIABLE]))
     confinement.die_with_parent()
     hangups.catch()
     try:
         uvloop.run(_run(to_root, to_engine, listeners))
     except engine.EngineError as error:
-        sys.exit(f"e2b-compat: {error}")
+        # Printed while the links are open, since the root process kills this one when they close.
+        print(f"e2b-compat: {error}", file=sys.stderr)
+        sys.exit(1)
 
 
 async def _run(

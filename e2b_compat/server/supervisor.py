@@ -13,7 +13,7 @@ import prometheus_client
 
 import engine
 from e2b_compat.client_file import ClientFile
-from e2b_compat.server import tls
+from e2b_compat.server import api_directory, tls
 from e2b_compat.server.certificate import ServerCertificate
 from e2b_compat.server.publishing import Publisher
 from e2b_compat.server.root_calls import Certificate, RootCalls, Setup
@@ -34,7 +34,8 @@ class _Child:
             socket.socketpair() for _ in range(2)
         )
         # With TZ set, the C library keeps the zone that it read while it still could.
-        environment = {"HOME": str(home), "TZ": os.environ.get("TZ", ":/etc/localtime")}
+        zone = os.environ.get("TZ", ":/etc/localtime")
+        environment = {api_directory.VARIABLE: str(home), "TZ": zone}
         with to_root, to_engine, confinement.own_process_namespace():
             self.process = confinement.start_python(
                 "e2b_compat.server.api_process", uid, [to_root, to_engine, *listeners], environment

@@ -7,7 +7,7 @@ import prometheus_client
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from e2b_compat.services.gaps import Gaps
-from engine import BuiltInStatus, Census, EngineApi
+from engine import BuiltInStatus, Census, Engine, EngineApi
 
 _BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
 
@@ -45,10 +45,26 @@ class Metrics:
         self._teams = await self._engine.census(teams)
         self._built_ins = await self._engine.built_in_statuses()
         self._free_mib = await self._engine.free_mib()
-        return (await self._of_processes() if self._of_processes else b"") + self.render()
+        of_processes = await self._of_processes() if self._of_processes else b""
+        return of_processes + prometheus_client.generate_latest(self._registry)
 
     def render(self) -> bytes:
-        """Render the metrics, with the engine's figures as of the last `scrape`."""
+        """Do what `scrape` does, for an engine in this process. This reads every sandbox."""
+        engine = self._engine
+        assert isinstance(engine, Engine), "the engine runs in another process"
+        for team in engine.quotas.limits:
+            owned = list(engine.sandboxes.owned_by(team))
+            sizes = [each.record.shape.memory_mib for each in owned if not each.paused]
+            stalled = sum(bool(each.stall) for each in owned)
+            builds = engine.builds.count_unfinished(team)
+            self._teams[team] = Census(
+                len(sizes), len(owned) - len(sizes), stalled, sum(sizes), builds
+            )
+        self._built_ins = [
+            BuiltInStatus(name, *readiness, engine.built_ins.pooled(name))
+            for name, readiness in engine.built_ins.readiness().items()
+        ]
+        self._free_mib = engine.quotas.free_mib()
         return prometheus_client.generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:

@@ -42,7 +42,7 @@ class SandboxIndex:
         self.remove(sandbox)
         self._in_memory[sandbox.id] = sandbox
         (self._recently_paused if sandbox.paused else self.by_id)[sandbox.id] = sandbox
-        if len(self._recently_paused) > RECENTLY_PAUSED:
+        if self._tables and len(self._recently_paused) > RECENTLY_PAUSED:
             self._recently_paused.popitem(last=False)
 
     def remove(self, sandbox: Sandbox) -> None:
@@ -78,9 +78,15 @@ class SandboxIndex:
 
     def owned_by(self, owner: str, after: Place | None, ascending: bool) -> Iterator[Sandbox]:
         """Yield what `page` would, for a caller that cannot await."""
-        assert self._tables
-        records = self._tables.sandboxes.owned_by(owner, after, ascending)
-        return filter(None, map(self._sandbox_of, records))
+        if self._tables:
+            records = self._tables.sandboxes.owned_by(owner, after, ascending)
+            return filter(None, map(self._sandbox_of, records))
+        owned = (each for each in self._in_memory.values() if each.record.owner == owner)
+        places = {(each.record.started_at, each.id): each for each in owned}
+        later = (
+            each for each in places if not after or (each > after if ascending else each < after)
+        )
+        return (places[each] for each in sorted(later, reverse=not ascending))
 
     def _sandbox_of(self, record: SandboxRecord | None) -> Sandbox | None:
         if record is None or record.id in self.unrecorded_ends:

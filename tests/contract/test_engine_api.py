@@ -5,13 +5,23 @@ The engine runs in this process, on the data directory of the shared server, whi
 
 import asyncio
 import contextlib
+import json
 import socket
 
 import pytest
 import pytest_asyncio
+from starlette.requests import Request
 
 import engine
+from e2b_compat.control import lifecycle
+from e2b_compat.control.call import Call
+from e2b_compat.control.views import detail_view
 from e2b_compat.server.configuration import engine_config, sandbox_variables
+from e2b_compat.services.bundle import Services
+from e2b_compat.services.credentials import Credentials
+from e2b_compat.services.gaps import Gaps
+from e2b_compat.services.metrics import Metrics
+from e2b_compat.services.reach import reach
 from e2b_compat.services.recipes import load_recipe
 from engine import Changed, Disconnected, Limits, LogQuery, Note, Options, SandboxQuery, plans, wire
 from engine.remote.methods import methods_of
@@ -189,3 +199,24 @@ async def test_a_build_takes_uploads_and_reports_its_outcome(api):
     with pytest.raises(engine.NotFound):
         await api.build("b", job.id)
     assert await api.clear_build_cache() >= 7
+
+
+async def test_a_program_can_still_serve_the_handlers_from_the_engines_own_process(local):
+    await local.set_limits("a", Limits())
+    metrics = Metrics(local, Gaps())
+    services = Services(
+        local, Credentials(None, b"key"), None, "a.test", None, Gaps(), metrics, None
+    )
+    sandbox = await local.sandboxes.create("a", "base", OPTIONS)
+    call = Call(
+        services, Request({"type": "http", "path_params": {"sandbox": sandbox.id}}), "a", "", b""
+    )
+    try:
+        assert call.sandbox() is sandbox
+        reply = json.loads((await lifecycle.describe(call)).body)
+        assert reply == detail_view(services, sandbox.record)
+        assert b'e2b_compat_sandboxes{state="running",team="a"} 1.0' in metrics.render()
+        assert await (await reach(services, sandbox)).call(wire.Hello(), wire.Greeting)
+    finally:
+        await local.sandboxes.kill(sandbox)
+        await services.tasks.stop_loops()

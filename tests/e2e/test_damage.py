@@ -175,6 +175,18 @@ def test_unreadable_records_stop_the_server_and_remove_nothing(server, sandbox):
     assert sh(sandbox, "echo adopted") == "adopted" and count(paused.connect(), pid) == 2
 
 
+def test_a_damaged_database_of_keys_stops_the_server_and_loses_no_sandbox(server, sandbox):
+    server.stop()
+    database = server.data / "api/api.db"
+    good = database.read_bytes()
+    database.write_bytes(b"x" * 5000)
+    said = server.refuses_to_start()
+    database.write_bytes(good)
+    assert "cannot use the database api.db" in said and "API process did not start" in said
+    server.start()
+    assert sh(sandbox, "echo runs") == "runs"
+
+
 def test_a_checkpoint_from_another_processor_says_so_and_its_disk_boots(small):
     sandbox, _, _ = paused_counter(small)
     small.restart(

@@ -43,3 +43,9 @@ async def test_a_sandbox_whose_end_is_not_recorded_yet_is_gone_from_every_view(i
     assert await index.load("s149") is None
     assert [each.id for each in await index.page("a", SandboxQuery(), None, 2)] == ["s148", "s147"]
     assert [each.id for each in index.owned_by("a", None, True)] == NAMES[:-1]
+
+
+def test_an_index_without_tables_lists_the_sandboxes_that_it_was_given():
+    index = SandboxIndex(Sandbox(sandbox_record(name)) for name in NAMES[:4])
+    assert [each.id for each in index.owned_by("a", (0, "s002"), False)] == ["s001", "s000"]
+    assert [each.id for each in index.owned_by("a", (0, "s002"), True)] == ["s003"]
