@@ -34,6 +34,8 @@ async def once(
         _in_progress[slot] = fingerprint
         try:
             return await _replay_or_create(call, slot, fingerprint, create)
+        except ApiError as refusal:
+            return refusal  # Raised, it would be logged as a task's unexpected failure.
         finally:
             del _in_progress[slot]
 
