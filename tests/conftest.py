@@ -31,7 +31,7 @@ os.environ["E2B_DOMAIN"] = "nowhere.localhost:1"
 
 # `make test` has two workers. Each takes one group at a time, in this order. The short groups come
 # last, so that neither worker is left with much to do alone.
-GROUPS = ["lane", "main", "interpreter", "builds", "egress", "operation", "upgrade"]
+GROUPS = ["lane", "main", "interpreter", "builds", "egress", "upgrade", "operation"]
 
 
 def group_of(item):
