@@ -51,17 +51,17 @@ async def _replay_or_create(
     slot: tuple[str, str],
     fingerprint: str,
     create: Callable[[], Awaitable[SandboxRecord]],
-) -> SandboxRecord | ApiError:
+) -> SandboxRecord:
     database, now = call.services.database, time.time()
     query = f"SELECT request_hash, sandbox FROM idempotent_creates {_WHERE} AND created_at >= ?"
     for earlier, saved in await database.read(query, *slot, now - KEPT_S):
         if earlier != fingerprint:
-            return _mismatch()
+            raise _mismatch()
         if saved is None:
             message = (
                 "the server stopped during the create with this key; list sandboxes to find it"
             )
-            return ApiError(422, message, error_code="idempotency_outcome_unknown")
+            raise ApiError(422, message, error_code="idempotency_outcome_unknown")
         return msgspec.json.decode(saved, type=SandboxRecord)
     await database.write(
         ("DELETE FROM idempotent_creates WHERE created_at < ?", (now - KEPT_S,)),
