@@ -2,7 +2,7 @@
 
 import os
 
-from envd import clock, identity, memory, wire
+from envd import clock, identity, memory, processes, wire
 from envd.connection import Connection
 
 
@@ -29,4 +29,5 @@ def get_usage(_request: wire.GetUsage, _connection: Connection) -> wire.Usage:
         disk_total=disk.f_blocks * disk.f_frsize,
         disk_used=(disk.f_blocks - disk.f_bfree) * disk.f_frsize,
         memory_kills=memory.unreported_kills(),
+        exits=processes.unseen_exits(),
     )

@@ -38,6 +38,10 @@ class OutputLog:
         return self._end - self._start
 
     @property
+    def exit(self) -> wire.Exited | None:
+        return self._exit
+
+    @property
     def exit_delivered(self) -> bool:
         return self._acknowledged > self._end
 

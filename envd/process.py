@@ -30,6 +30,7 @@ class Process:
         self.log = OutputLog(self._wake)
         self.finished = threading.Event()
         self.finished_at = 0.0
+        self.exit_reported = False
         timeout_ms = request.timeout_ms
         self._deadline = None if timeout_ms is None else time.monotonic() + timeout_ms / 1000
         self._lock = threading.Lock()  # Guards the descriptors, and the pid until it is reaped.

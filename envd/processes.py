@@ -75,6 +75,18 @@ def resize(request: wire.Resize, _connection: Connection) -> wire.Done:
     return wire.Done()
 
 
+def unseen_exits() -> list[wire.UnseenExit]:
+    """Return the exits that no client has received, and that no earlier call returned."""
+    found = []
+    for process in list(_table.values()):
+        status = process.log.exit
+        if status and not (process.exit_reported or process.log.exit_delivered):
+            process.exit_reported = True
+            seconds_ago = time.monotonic() - process.finished_at
+            found.append(wire.UnseenExit(process.pid, seconds_ago, status))
+    return found
+
+
 def _find(selector: wire.Selector, *, finished_too: bool = False) -> Process:
     with _lock:
         _forget_old()

@@ -80,6 +80,14 @@ class GetUsage(Message, frozen=True):
     pass
 
 
+class UnseenExit(msgspec.Struct, frozen=True):
+    """The end of a process that no client was following."""
+
+    pid: int
+    seconds_ago: float
+    status: "Exited"
+
+
 class Usage(Message, frozen=True):
     memory_total: int
     memory_used: int
@@ -87,6 +95,7 @@ class Usage(Message, frozen=True):
     disk_total: int
     disk_used: int
     memory_kills: int = 0  # Processes killed for memory since the last `Usage`.
+    exits: list[UnseenExit] = []  # Each is reported once.
 
 
 class Dial(Message, frozen=True):
