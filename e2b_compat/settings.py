@@ -106,6 +106,15 @@ class Settings(msgspec.Struct, frozen=True, dict=True):
     restore_timeout_s: Annotated[
         float, Meta(gt=0, le=86400, description="for a guest to answer after a restore")
     ] = 45
+    history_days: Annotated[
+        float, Meta(ge=0, le=3660, description="how long sandboxes' history is kept; 0 keeps none")
+    ] = 7
+    history_size_mib: Annotated[
+        int, Meta(ge=8, le=2**32, description="the most that the history may take")
+    ] = 2048
+    history_commands: Annotated[
+        bool, Meta(description="keep the text of commands too, although it can hold secrets")
+    ] = False
 
     @functools.cached_property
     def places(self) -> dict[str, str]:
@@ -157,6 +166,8 @@ def add_flags(parser: argparse.ArgumentParser, *only: str) -> None:
         text = typing.get_args(_TYPES[field.name])[-1].description
         group.add_argument(
             flag(field.name),
+            nargs="?" if field.default is False else None,
+            const="true" if field.default is False else None,
             help=f"{text} (default: {field.default})"
             if isinstance(field.default, str | int | float)
             else text,
@@ -265,6 +276,10 @@ def _in_words(kind: msgspec.inspect.Type) -> str:
             return f"a whole number, {least} or more"
         case msgspec.inspect.IntType(ge=least, le=most):
             return f"a whole number from {least} to {most}"
+        case msgspec.inspect.BoolType():
+            return "true or false"
+        case msgspec.inspect.FloatType(gt=None, ge=least, le=most):
+            return f"a number from {least} to {most}"
         case msgspec.inspect.FloatType(gt=bound, le=most):
             return f"a number above {bound} and up to {most}"
     return "a string"

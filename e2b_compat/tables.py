@@ -1,5 +1,7 @@
-"""Prints rows as a text table."""
+"""Prints rows as a text table, or as CSV."""
 
+import csv
+import sys
 from collections.abc import Mapping, Sequence
 from typing import TextIO
 
@@ -13,6 +15,20 @@ def print_table(rows: Sequence[Mapping[str, object]], file: TextIO | None = None
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         print("  ".join(map(str.ljust, line, widths)).rstrip(), file=file)
+
+
+def print_csv(columns: Sequence[str], rows: Sequence[Mapping[str, object]]) -> None:
+    writer = csv.writer(sys.stdout)
+    writer.writerow(columns)
+    writer.writerows([_csv_cell(row[name]) for name in columns] for row in rows)
+
+
+def _csv_cell(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    # A spreadsheet takes these for the start of a formula, unless an apostrophe comes first.
+    text = _cell(value)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def _cell(value: object) -> str:

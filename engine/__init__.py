@@ -7,13 +7,15 @@ from engine.api import (
     EngineApi,
     LogQuery,
     Note,
+    ProcessNote,
     SandboxDetails,
     SandboxStatus,
     snapshot_place,
 )
 from engine.assembly import open_engine
-from engine.config import EngineConfig, Throughput, VmmChoice
-from engine.egress.messages import Decision
+from engine.config import EngineConfig, HistoryConfig, Throughput, VmmChoice
+from engine.egress.messages import Decision, PostResult
+from engine.egress.urls import parse_url
 from engine.egress.validation import make_egress, make_egress_config
 from engine.egress.vault import RANDOM_HANDLE_PREFIX
 from engine.errors import (
@@ -29,6 +31,7 @@ from engine.errors import (
     HostFull,
     InvalidRequest,
     NotFound,
+    OwnerSuspended,
     PortClosed,
     SandboxDamaged,
     SandboxPaused,
@@ -42,27 +45,37 @@ from engine.errors import (
     explained,
 )
 from engine.guest.client import Guest, ProcessEvent
+from engine.history.entries import MAX_COMMAND_CHARS, Process, ProcessEnd, ProcessStart
+from engine.history.events import EventQuery, SandboxHistory
+from engine.history.filling import add_made_up_events
+from engine.history.metering import Activity, Period, Totals
 from engine.host import confinement, hardware
 from engine.host.network import isolate
 from engine.local import Engine, LocalEngine
 from engine.records import (
     BUILT_IN,
     DEFAULT_TAG,
+    END_REASONS,
+    OPERATOR,
     SHARED,
     Build,
     Ceiling,
     Egress,
     Environment,
+    EventKind,
+    EventRecord,
     Ingress,
     Injection,
     JobRecord,
     JobStatus,
+    LifecycleEvent,
     OnTimeout,
     Options,
     SandboxRecord,
     Secret,
     SecretReference,
     State,
+    TagAssignment,
     Template,
 )
 from engine.remote.client import Client
@@ -100,8 +113,12 @@ __all__ = [
     "BUILT_IN",
     "DEFAULT_SHAPE",
     "DEFAULT_TAG",
+    "END_REASONS",
+    "MAX_COMMAND_CHARS",
+    "OPERATOR",
     "RANDOM_HANDLE_PREFIX",
     "SHARED",
+    "Activity",
     "AlreadyExists",
     "Backend",
     "BareHost",
@@ -127,6 +144,9 @@ __all__ = [
     "EngineError",
     "Environment",
     "Event",
+    "EventKind",
+    "EventQuery",
+    "EventRecord",
     "Failure",
     "Finding",
     "Guest",
@@ -135,6 +155,7 @@ __all__ = [
     "GuestUnavailable",
     "GuestUnresponsive",
     "Headers",
+    "HistoryConfig",
     "HostError",
     "HostFull",
     "Ingress",
@@ -142,6 +163,7 @@ __all__ = [
     "InvalidRequest",
     "JobRecord",
     "JobStatus",
+    "LifecycleEvent",
     "Limits",
     "LocalEngine",
     "LogEntry",
@@ -151,8 +173,15 @@ __all__ = [
     "Note",
     "OnTimeout",
     "Options",
+    "OwnerSuspended",
+    "Period",
     "PortClosed",
+    "PostResult",
+    "Process",
+    "ProcessEnd",
     "ProcessEvent",
+    "ProcessNote",
+    "ProcessStart",
     "ProtocolError",
     "Recipe",
     "Reference",
@@ -160,6 +189,7 @@ __all__ = [
     "Sandbox",
     "SandboxDamaged",
     "SandboxDetails",
+    "SandboxHistory",
     "SandboxPaused",
     "SandboxQuery",
     "SandboxRecord",
@@ -173,13 +203,16 @@ __all__ = [
     "State",
     "StepFailed",
     "StoreFull",
+    "TagAssignment",
     "Tagged",
     "Tasks",
     "Template",
     "TemplateMissing",
     "TemplateNotReady",
     "Throughput",
+    "Totals",
     "VmmChoice",
+    "add_made_up_events",
     "add_paused_records",
     "api_uid",
     "buffers",
@@ -201,6 +234,7 @@ __all__ = [
     "make_egress",
     "make_egress_config",
     "open_engine",
+    "parse_url",
     "plans",
     "public_part",
     "raise_format",

@@ -11,17 +11,22 @@ from typing import Annotated, Literal, NamedTuple, Protocol
 import msgspec
 from msgspec import Meta
 
-from engine.egress.messages import Decision
+from engine.egress.messages import Decision, PostResult
 from engine.errors import EngineError, Failure
+from engine.history.entries import Process, ProcessEnd, ProcessStart
+from engine.history.events import EventNumber, EventQuery, SandboxHistory
+from engine.history.metering import SLOT_S, Activity, Period, PeriodUse, Totals
 from engine.records import (
     Ceiling,
     Egress,
+    EventRecord,
     JobRecord,
     OnTimeout,
     Options,
     SandboxRecord,
     Secret,
     State,
+    TagAssignment,
     Template,
 )
 from engine.sandboxes.events import Event
@@ -40,6 +45,8 @@ Owner = Annotated[str, Meta(pattern=r"^[a-z0-9][a-z0-9_-]{0,63}\Z")]
 Seconds = Annotated[float, Meta(ge=0, le=LONGEST_S)]
 Count = Annotated[int, Meta(ge=0, le=101)]
 Size = Annotated[int, Meta(ge=0)]
+UnixTime = Annotated[int, Meta(ge=0, le=2**37)]
+Actor = Annotated[str, Meta(pattern=r"^[a-z0-9]{0,64}\Z")]  # The id of a key, or `OPERATOR`.
 
 
 class SandboxStatus(msgspec.Struct, frozen=True):
@@ -83,6 +90,11 @@ class Note(NamedTuple):
     time: Annotated[float, Meta(ge=0, le=2**34)]
     level: Literal["info", "warn"]
     message: Annotated[str, Meta(max_length=500)]
+
+
+class ProcessNote(NamedTuple):
+    sandbox_id: str
+    entry: ProcessStart | ProcessEnd
 
 
 class BuiltInStatus(NamedTuple):
@@ -131,6 +143,7 @@ class EngineApi(Protocol):
         options: Options,
         vcpus: int | None = None,
         memory_mib: int | None = None,
+        by: Actor = "",
     ) -> SandboxRecord: ...
 
     async def describe(self, owner: Owner, sandbox_id: str) -> SandboxDetails: ...
@@ -138,6 +151,8 @@ class EngineApi(Protocol):
     async def page(
         self, owner: Owner, query: SandboxQuery, after: Place | None, limit: Count
     ) -> list[SandboxStatus]: ...
+
+    async def count_running(self, owner: Owner, query: SandboxQuery) -> int: ...
 
     async def connect(
         self,
@@ -148,15 +163,21 @@ class EngineApi(Protocol):
         vcpus: int | None = None,
         memory_mib: int | None = None,
         on_timeout: OnTimeout | None = None,
+        by: Actor = "",
     ) -> Connected:
         """Make sure that the sandbox runs for at least `timeout_s`, resuming it if need be."""
 
     async def pause(
-        self, owner: Owner, sandbox_id: str, memory: bool = True, strict: bool = False
+        self,
+        owner: Owner,
+        sandbox_id: str,
+        memory: bool = True,
+        strict: bool = False,
+        by: Actor = "",
     ) -> None: ...
 
     async def fork(
-        self, owner: Owner, sandbox_id: str, count: Count, timeout_s: Seconds
+        self, owner: Owner, sandbox_id: str, count: Count, timeout_s: Seconds, by: Actor = ""
     ) -> list[Forked]: ...
 
     async def snapshot(
@@ -165,7 +186,7 @@ class EngineApi(Protocol):
 
     async def roll_back(self, owner: Owner, sandbox_id: str, snapshot: str) -> None: ...
 
-    async def kill(self, owner: Owner, sandbox_id: str) -> None: ...
+    async def kill(self, owner: Owner, sandbox_id: str, by: Actor = "") -> None: ...
 
     async def kill_if_paused(self, owner: Owner, sandbox_id: str, before: float) -> bool: ...
 
@@ -182,15 +203,51 @@ class EngineApi(Protocol):
 
     async def set_egress(self, owner: Owner, sandbox_id: str, egress: Egress) -> None: ...
 
+    async def latest_samples(self, owner: Owner, sandbox_ids: list[str]) -> dict[str, Sample]: ...
+
+    async def variables(self, owner: Owner, sandbox_id: str) -> dict[str, str]: ...
+
+    # The history, which also knows the sandboxes that have ended.
+
     async def logs(self, owner: Owner, sandbox_id: str) -> list[LogEntry]: ...
 
     async def samples(self, owner: Owner, sandbox_id: str) -> list[Sample]: ...
 
-    async def latest_samples(self, owner: Owner, sandbox_ids: list[str]) -> dict[str, Sample]: ...
-
     async def decisions(self, owner: Owner, sandbox_id: str) -> list[Decision]: ...
 
-    async def variables(self, owner: Owner, sandbox_id: str) -> dict[str, str]: ...
+    async def processes(self, owner: Owner, sandbox_id: str) -> list[Process]: ...
+
+    async def history(self, owner: Owner, sandbox_id: str) -> SandboxHistory: ...
+
+    async def ended(
+        self, owner: Owner, metadata: dict[str, str], after: Place | None, limit: Count
+    ) -> list[SandboxHistory]:
+        """Return ended sandboxes that have this metadata, by the time of their end and their id."""
+
+    async def lifecycle_events(
+        self, owner: Owner, query: EventQuery, limit: Count
+    ) -> list[EventRecord]: ...
+
+    async def next_lifecycle_events(self, owner: Owner, after: EventNumber) -> list[EventRecord]:
+        """Wait until there are events with numbers above `after`, and return the first few."""
+
+    async def activity(
+        self,
+        owner: Owner,
+        start: Annotated[UnixTime, Meta(multiple_of=SLOT_S)],
+        steps: Annotated[int, Meta(ge=0, le=5000)],
+        step_s: Annotated[int, Meta(ge=1, le=2**32, multiple_of=SLOT_S)],
+    ) -> list[Activity]: ...
+
+    async def usage(self, since: UnixTime, until: UnixTime, period: Period) -> list[PeriodUse]:
+        """Return every owner's use in the hours that begin from `since` and before `until`."""
+
+    async def totals(self, owners: list[Owner]) -> dict[str, Totals]: ...
+
+    async def post(
+        self, owner: Owner, url: str, headers: dict[str, str], body: bytes
+    ) -> PostResult:
+        """Send an HTTP POST from the egress gateway, under the floor that sandboxes obey."""
 
     # Traffic to a sandbox names no owner. The caller checks the sandbox's own tokens.
 
@@ -203,6 +260,8 @@ class EngineApi(Protocol):
         """Return a new TCP socket that can connect to this VM, and to nothing outside it."""
 
     async def add_notes(self, notes: list[Note]) -> None: ...
+
+    async def add_processes(self, notes: list[ProcessNote]) -> None: ...
 
     def events(self, after: int) -> AsyncGenerator[Event]:
         """Yield every event that follows the one with this number."""
@@ -226,6 +285,9 @@ class EngineApi(Protocol):
 
     async def assign_tags(self, owner: Owner, target: str, tags: list[str]) -> str:
         """Point these tags at the build that `target` names, and return that build's id."""
+
+    async def tag_history(self, owner: Owner, name: str) -> list[TagAssignment]:
+        """Return where the template's tags point, and where they pointed before, newest first."""
 
     async def remove_tags(self, owner: Owner, name: str, tags: list[str]) -> None: ...
 
@@ -289,6 +351,12 @@ class EngineApi(Protocol):
 
     async def set_limits(self, owner: Owner, limits: Limits) -> None:
         """Set an owner's limits until the engine stops. The caller is the one that stores them."""
+
+    async def halt(self, owner: Owner) -> None:
+        """Pause the sandboxes and cancel the builds of an owner whose limits suspend it."""
+
+    async def erase(self, owner: Owner) -> None:
+        """Delete all that a suspended owner has, apart from the record of its usage."""
 
     async def census(self, owners: list[Owner]) -> dict[str, Census]: ...
 

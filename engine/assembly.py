@@ -13,6 +13,9 @@ from engine.egress.mirrors import load_mirrors
 from engine.egress.supervisor import Gateway
 from engine.egress.vault import Vault
 from engine.errors import HostError, explained
+from engine.history.database import HistoryDatabase
+from engine.history.recorder import Recorder
+from engine.history.service import History
 from engine.host.volume import Volume
 from engine.local import Engine as Engine
 from engine.local import LocalEngine
@@ -21,6 +24,7 @@ from engine.sandboxes import recovery
 from engine.sandboxes.collector import Collector
 from engine.sandboxes.disk_guard import DiskGuard
 from engine.sandboxes.index import SandboxIndex
+from engine.sandboxes.owners import Owners
 from engine.sandboxes.quotas import Quotas
 from engine.sandboxes.retention import Retention
 from engine.sandboxes.sandbox import Sandbox
@@ -68,6 +72,8 @@ async def open_engine(
             stack.callback(_detach_if_idle, volume, space)
             tables = await _open_tables(config, volume)
             stack.push_async_callback(tables.close)
+            history_database = await HistoryDatabase.open(config.data_dir / "history.db")
+            stack.push_async_callback(history_database.close)
             tasks = Tasks()
             stack.push_async_callback(tasks.drain)
             verifying = tasks.spawn(tables.repository.verify())
@@ -93,6 +99,8 @@ async def open_engine(
             egress, authority = record.options.egress, authorities.pem(record.environment.authority)
             return Plan(egress, vault.values_for(record.owner, egress), authority)
 
+        recorder = Recorder(history_database, tables.repository, config.history, tasks)
+        stack.push_async_callback(recorder.flush)
         vault = Vault(tables.secrets, vault_key, tasks, gateway.update_owner)
         pool = Pool(machines, tasks, config.pool_size)
         collector = Collector(store, tables, pool, tasks, verifying)
@@ -102,13 +110,22 @@ async def open_engine(
         built_ins = BuiltIns(catalog, store, booter, pool, tasks, authorities, config.cache_dir)
         cache = BuildCache(tables.layers, store, volume.root / "uploads", config.build_cache_mib)
         bases = Bases(built_ins, catalog, booter, authorities, config.registry_mirror)
-        index = SandboxIndex(map(Sandbox, await tables.repository.unpaused()), tables)
+        index = SandboxIndex(map(Sandbox, await tables.repository.unpaused()), tables, recorder.add)
         quotas = Quotas(tables, store, index, cache)
         builds = Builds(
             tables.jobs, catalog, build_vms, cache, bases, quotas, volume.root / "logs", tasks
         )
         transitions = Transitions(
-            tables, store, machines, pool, index, tasks, variables_of, plan_of, collector.request
+            tables,
+            store,
+            machines,
+            pool,
+            index,
+            tasks,
+            variables_of,
+            plan_of,
+            collector.request,
+            recorder,
         )
         stack.push_async_callback(tasks.drain)
         stack.push_async_callback(tasks.stop_loops)
@@ -117,6 +134,8 @@ async def open_engine(
             tasks.keep(loop)
         stack.push_async_callback(tasks.drain)
         await recovery.recover(transitions, machines, tasks)
+        recorder.assume_running(each.record for each in index.by_id.values())
+        tasks.keep(recorder.run)  # Only now, or it would count lost sandboxes as having run on.
         stack.push_async_callback(recovery.suspend_all, transitions)
         stack.push_async_callback(tasks.drain)
         stack.callback(build_vms.close)
@@ -141,6 +160,8 @@ async def open_engine(
             Sharing(catalog, build_vms, booter, tasks),
             index,
             tables.repository,
+            History(history_database, recorder),
+            Owners(tables, transitions, quotas, builds, vault, recorder, tasks),
         )
 
 

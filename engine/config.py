@@ -34,6 +34,12 @@ UNLIMITED = Throughput()
 
 
 @dataclass(frozen=True)
+class HistoryConfig:
+    days: float = 7  # With 0, no history is kept.
+    size_mib: int = 2048
+
+
+@dataclass(frozen=True)
 class EngineConfig:
     data_dir: Path
     cache_dir: Path
@@ -53,3 +59,4 @@ class EngineConfig:
     restore_timeout_s: float = 45
     # Files to write into every template, in which {template} and {build} stand for its ids.
     labels: Mapping[str, str] = field(default_factory=dict, hash=False)
+    history: HistoryConfig = HistoryConfig()

@@ -41,6 +41,10 @@ class OverQuota(HostFull):
     """The owner, and not the host, is at a limit."""
 
 
+class OwnerSuspended(EngineError):
+    pass
+
+
 class StoreFull(EngineError):
     pass
 

@@ -4,35 +4,45 @@ import contextlib
 import heapq
 import itertools
 import socket
-from collections.abc import AsyncGenerator, AsyncIterable
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from msgspec.structs import replace
 
 from engine import api
 from engine.api import LONGEST_S, SandboxStatus
-from engine.egress.messages import Decision
+from engine.egress.messages import Decision, PostResult
 from engine.egress.policy import Policy
 from engine.egress.supervisor import Gateway
 from engine.egress.validation import make_egress
 from engine.egress.vault import Vault
 from engine.errors import Failure, GuestUnavailable, InvalidRequest, NotFound
+from engine.history import events
+from engine.history.entries import EntryKind, Process, pair_processes
+from engine.history.events import EventQuery, SandboxHistory
+from engine.history.metering import Activity, Period, PeriodUse, Totals
+from engine.history.service import History
 from engine.records import (
     BUILT_IN,
     SHARED,
     BootSetup,
+    Cause,
     Ceiling,
     Egress,
     Environment,
+    EventRecord,
     JobRecord,
     OnTimeout,
     Options,
     SandboxRecord,
     Secret,
+    TagAssignment,
     Template,
 )
 from engine.sandboxes.events import Event
 from engine.sandboxes.index import SandboxIndex
+from engine.sandboxes.owners import Owners
 from engine.sandboxes.quotas import DiskUse, Limits, Quotas
 from engine.sandboxes.sandbox import LogEntry, Sample, Sandbox
 from engine.sandboxes.service import Sandboxes
@@ -43,6 +53,9 @@ from engine.templates.builds.service import DEFAULT_SHAPE, Builds
 from engine.templates.built_ins import BuiltIns
 from engine.templates.catalog import Catalog, Reference, Tagged, checked_tags
 from engine.templates.sharing import Sharing
+
+_MISSING: Any = None
+_DROPPED = "some entries were dropped, since the history is limited in size"
 
 
 @dataclass(frozen=True)
@@ -69,6 +82,9 @@ class LocalEngine(Engine):
     sharing: Sharing
     _index: SandboxIndex
     _repository: Repository
+    # `open_engine` supplies these. Earlier releases had neither, hence the defaults.
+    _history: History = _MISSING
+    _owners: Owners = _MISSING
 
     async def create(
         self,
@@ -77,9 +93,15 @@ class LocalEngine(Engine):
         options: Options,
         vcpus: int | None = None,
         memory_mib: int | None = None,
+        by: str = "",
     ) -> SandboxRecord:
         sandbox = await self.sandboxes.create(
-            owner, template, _checked_options(options), vcpus=vcpus, memory_mib=memory_mib
+            owner,
+            template,
+            _checked_options(options),
+            vcpus=vcpus,
+            memory_mib=memory_mib,
+            cause=Cause.asked(by),
         )
         return _brief(sandbox.record)
 
@@ -94,6 +116,10 @@ class LocalEngine(Engine):
     ) -> list[SandboxStatus]:
         return list(map(self._status, await self._index.page(owner, query, after, limit)))
 
+    async def count_running(self, owner: str, query: SandboxQuery) -> int:
+        records = (each.record for each in self._index.by_id.values())
+        return sum(each.owner == owner and query.matches(each) for each in records)
+
     async def connect(
         self,
         owner: str,
@@ -103,6 +129,7 @@ class LocalEngine(Engine):
         vcpus: int | None = None,
         memory_mib: int | None = None,
         on_timeout: OnTimeout | None = None,
+        by: str = "",
     ) -> api.Connected:
         sandbox = await self.sandboxes.load(owner, sandbox_id)
         resumed = await self.sandboxes.connect(
@@ -112,24 +139,25 @@ class LocalEngine(Engine):
             vcpus=vcpus,
             memory_mib=memory_mib,
             on_timeout=on_timeout,
+            cause=Cause.asked(by),
         )
         return api.Connected(_brief(sandbox.record), resumed)
 
     async def pause(
-        self, owner: str, sandbox_id: str, memory: bool = True, strict: bool = False
+        self, owner: str, sandbox_id: str, memory: bool = True, strict: bool = False, by: str = ""
     ) -> None:
         sandbox = await self.sandboxes.load(owner, sandbox_id)
-        await self.sandboxes.pause(sandbox, memory=memory, strict=strict)
+        await self.sandboxes.pause(sandbox, memory=memory, strict=strict, cause=Cause.asked(by))
 
     async def fork(
-        self, owner: str, sandbox_id: str, count: int, timeout_s: float
+        self, owner: str, sandbox_id: str, count: int, timeout_s: float, by: str = ""
     ) -> list[api.Forked]:
         sandbox = await self.sandboxes.load(owner, sandbox_id)
         return [
             api.Forked(_brief(child.record), None)
             if isinstance(child, Sandbox)
             else api.Forked(None, Failure.of(child))
-            for child in await self.sandboxes.fork(sandbox, count, timeout_s)
+            for child in await self.sandboxes.fork(sandbox, count, timeout_s, Cause.asked(by))
         ]
 
     async def snapshot(
@@ -141,8 +169,8 @@ class LocalEngine(Engine):
     async def roll_back(self, owner: str, sandbox_id: str, snapshot: str) -> None:
         await self.sandboxes.roll_back(await self.sandboxes.load(owner, sandbox_id), snapshot)
 
-    async def kill(self, owner: str, sandbox_id: str) -> None:
-        await self.sandboxes.kill(await self.sandboxes.load(owner, sandbox_id))
+    async def kill(self, owner: str, sandbox_id: str, by: str = "") -> None:
+        await self.sandboxes.kill(await self.sandboxes.load(owner, sandbox_id), Cause.asked(by))
 
     async def kill_if_paused(self, owner: str, sandbox_id: str, before: float) -> bool:
         sandbox = await self.sandboxes.load(owner, sandbox_id)
@@ -162,13 +190,6 @@ class LocalEngine(Engine):
         sandbox = await self.sandboxes.load(owner, sandbox_id)
         await self.sandboxes.set_egress(sandbox, _checked_egress(egress))
 
-    async def logs(self, owner: str, sandbox_id: str) -> list[LogEntry]:
-        entries = (await self.sandboxes.load(owner, sandbox_id)).logs
-        return sorted(entries, key=lambda entry: entry.time)  # Notes arrive a little late.
-
-    async def samples(self, owner: str, sandbox_id: str) -> list[Sample]:
-        return list((await self.sandboxes.load(owner, sandbox_id)).samples)
-
     async def latest_samples(self, owner: str, sandbox_ids: list[str]) -> dict[str, Sample]:
         return {
             each.id: each.samples[-1]
@@ -176,11 +197,67 @@ class LocalEngine(Engine):
             if each and each.samples and each.record.owner == owner
         }
 
-    async def decisions(self, owner: str, sandbox_id: str) -> list[Decision]:
-        return list((await self.sandboxes.load(owner, sandbox_id)).decisions)
-
     async def variables(self, owner: str, sandbox_id: str) -> dict[str, str]:
         return self.sandboxes.variables(await self.sandboxes.load(owner, sandbox_id))
+
+    async def logs(self, owner: str, sandbox_id: str) -> list[LogEntry]:
+        entries, dropped = await self._entries(owner, sandbox_id, EntryKind.LOG)
+        entries.sort(key=lambda entry: entry.time)  # Notes arrive a little late.
+        if dropped:
+            moment = entries[-1].time if entries else 0
+            entries.append(LogEntry(moment, "warn", _DROPPED.capitalize()))
+        return entries
+
+    async def samples(self, owner: str, sandbox_id: str) -> list[Sample]:
+        return (await self._entries(owner, sandbox_id, EntryKind.SAMPLE))[0]
+
+    async def decisions(self, owner: str, sandbox_id: str) -> list[Decision]:
+        entries, dropped = await self._entries(owner, sandbox_id, EntryKind.DECISION)
+        if dropped:
+            moment = entries[-1].time if entries else 0
+            entries.append(Decision(moment, "dropped", False, "audit_limit", detail=_DROPPED))
+        return entries
+
+    async def processes(self, owner: str, sandbox_id: str) -> list[Process]:
+        return pair_processes((await self._entries(owner, sandbox_id, EntryKind.PROCESS))[0])
+
+    async def history(self, owner: str, sandbox_id: str) -> SandboxHistory:
+        try:
+            record = (await self.sandboxes.load(owner, sandbox_id)).record
+        except NotFound:
+            if (kept := await self._history.of(owner, sandbox_id)) and kept.latest.kind == "killed":
+                return kept
+            raise
+        now, kept = events.describe(record, "updated"), await self._history.of(owner, sandbox_id)
+        return (kept or SandboxHistory(now.sandbox, None, now.event))._replace(latest=now.event)
+
+    async def ended(
+        self, owner: str, metadata: dict[str, str], after: Place | None, limit: int
+    ) -> list[SandboxHistory]:
+        return await self._history.ended(owner, metadata, after, limit)
+
+    async def lifecycle_events(
+        self, owner: str, query: EventQuery, limit: int
+    ) -> list[EventRecord]:
+        found = await self._history.events(owner, query, limit)
+        if not found and query.sandbox_id is not None:
+            await self.history(owner, query.sandbox_id)  # It raises for an unknown sandbox.
+        return found
+
+    async def next_lifecycle_events(self, owner: str, after: int) -> list[EventRecord]:
+        return await self._history.next_events(owner, after)
+
+    async def activity(self, owner: str, start: int, steps: int, step_s: int) -> list[Activity]:
+        return await self._history.activity(owner, start, steps, step_s)
+
+    async def usage(self, since: int, until: int, period: Period) -> list[PeriodUse]:
+        return await self._history.usage(since, until, period)
+
+    async def totals(self, owners: list[str]) -> dict[str, Totals]:
+        return await self._history.totals(owners)
+
+    async def post(self, owner: str, url: str, headers: dict[str, str], body: bytes) -> PostResult:
+        return await self._gateway.post(url, headers, body)
 
     async def find(self, sandbox_id: str) -> SandboxStatus | None:
         sandbox = await self._index.load(sandbox_id)
@@ -205,6 +282,15 @@ class LocalEngine(Engine):
         for sandbox_id, moment, level, message in notes:
             if sandbox := self._index.in_memory(sandbox_id):
                 (sandbox.note if level == "info" else sandbox.log)(message, level, moment)
+            else:  # Notes arrive a little late, so it may have ended.
+                self._history.recorder.add(sandbox_id, LogEntry(moment, level, message))
+
+    async def add_processes(self, notes: list[api.ProcessNote]) -> None:
+        for sandbox_id, entry in notes:
+            if sandbox := self._index.in_memory(sandbox_id):
+                sandbox.remember(entry)
+            else:
+                self._history.recorder.add(sandbox_id, entry)
 
     def events(self, after: int) -> AsyncGenerator[Event]:
         return self._index.events.after(after)
@@ -250,6 +336,11 @@ class LocalEngine(Engine):
 
     async def assign_tags(self, owner: str, target: str, tags: list[str]) -> str:
         return (await self.catalog.assign_tags(owner, target, checked_tags(tags))).id
+
+    async def tag_history(self, owner: str, name: str) -> list[TagAssignment]:
+        template = self.catalog.get(owner, name)
+        found = [*template.past_tags, *template.current_tags]
+        return sorted(found, key=lambda each: each.tagged_at, reverse=True)
 
     async def remove_tags(self, owner: str, name: str, tags: list[str]) -> None:
         await self.catalog.remove_tags(owner, name, checked_tags(tags))
@@ -337,6 +428,12 @@ class LocalEngine(Engine):
     async def set_limits(self, owner: str, limits: Limits) -> None:
         self.quotas.limits[owner] = limits
 
+    async def halt(self, owner: str) -> None:
+        await self._owners.halt(owner)
+
+    async def erase(self, owner: str) -> None:
+        await self._owners.erase(owner)
+
     async def census(self, owners: list[str]) -> dict[str, api.Census]:
         unpaused: dict[str, list[Sandbox]] = {owner: [] for owner in owners}
         for sandbox in self._index.by_id.values():
@@ -358,6 +455,22 @@ class LocalEngine(Engine):
 
     async def free_mib(self) -> int:
         return self.quotas.free_mib()
+
+    async def _entries(
+        self, owner: str, sandbox_id: str, kind: EntryKind
+    ) -> tuple[list[Any], bool]:
+        """Return entries from the history, or from memory if the history lacks the sandbox."""
+        if self._history.recorder.enabled and (
+            kept := await self._history.entries(owner, sandbox_id, kind)
+        ):
+            return kept
+        sandbox = await self.sandboxes.load(owner, sandbox_id)
+        newest: dict[EntryKind, Iterable[Any]] = {
+            EntryKind.LOG: sandbox.logs,
+            EntryKind.SAMPLE: sandbox.samples,
+            EntryKind.DECISION: sandbox.decisions,
+        }
+        return list(newest.get(kind, ())), False
 
     def _status(self, record: SandboxRecord) -> SandboxStatus:
         as_of, live = self._index.events.last, self._index.in_memory(record.id)
@@ -400,7 +513,7 @@ def _brief_template(template: Template) -> Template:
         tag: replace(build, environment=Environment(), furnishing=BootSetup())
         for tag, build in template.builds.items()
     }
-    return replace(template, builds=builds)
+    return replace(template, builds=builds, past_tags=[])
 
 
 def _brief_snapshot(snapshot: Tagged) -> Tagged:

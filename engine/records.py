@@ -4,6 +4,7 @@ import base64
 import enum
 import secrets
 import uuid
+from typing import Literal
 
 import msgspec
 
@@ -14,6 +15,7 @@ MIN_MEMORY_MIB = 128
 DEFAULT_TAG = "default"
 BUILT_IN = ""  # The owner of the built-in templates.
 SHARED = "*"  # The owner of what the operator has published to every team.
+OPERATOR = "operator"  # Stands where the id of a key would, when the operator made a request.
 
 
 def new_id(prefix: str = "") -> str:
@@ -135,6 +137,8 @@ class SandboxRecord(msgspec.Struct, frozen=True, kw_only=True):
     has_memory: bool = True
     unresponsive_at_pause: bool = False
     damaged: bool = False  # The host has lost a write to its disk.
+    build_id: str = ""
+    running_since: float | None = None  # Unlike `started_at`, a restart of the server moves this.
 
     @property
     def wakes_on_traffic(self) -> bool:
@@ -184,6 +188,13 @@ class Build(msgspec.Struct, frozen=True, kw_only=True):
     booted: dict[str, str] = {}
 
 
+class TagAssignment(msgspec.Struct, frozen=True):
+    tag: str
+    build_id: str
+    tagged_at: float
+    built_at: float
+
+
 class Template(msgspec.Struct, frozen=True, kw_only=True):
     """A named set of builds, by tag. It has none while it is built for the first time."""
 
@@ -192,6 +203,14 @@ class Template(msgspec.Struct, frozen=True, kw_only=True):
     name: str | None
     created_at: float
     builds: dict[str, Build]
+    past_tags: list[TagAssignment] = []  # Where its tags pointed before, oldest first.
+
+    @property
+    def current_tags(self) -> list[TagAssignment]:
+        return [
+            TagAssignment(tag, build.id, build.tagged_at, build.created_at)
+            for tag, build in self.builds.items()
+        ]
 
     @property
     def checkpoint_ids(self) -> set[str]:
@@ -260,3 +279,67 @@ class Loss(msgspec.Struct, frozen=True):
     id: str
     owner: str
     reason: str
+
+
+EventKind = Literal["created", "updated", "paused", "resumed", "checkpointed", "killed"]
+Reason = Literal[
+    "request", "admin", "timeout", "retention", "lost", "abandoned", "traffic", "server_stop",
+    "server_start", "damage",
+]  # fmt: skip
+END_REASONS: dict[Reason, str] = {
+    "request": "a client killed it",
+    "admin": "the operator killed it",
+    "timeout": "its timeout passed",
+    "retention": "its retention as a paused sandbox passed",
+    "lost": "its VM was lost",
+    "abandoned": "the client that asked for it had left",
+}
+
+
+class Cause(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Why a sandbox changed. `by` is the id of the key that asked, or `OPERATOR`."""
+
+    reason: Reason = "request"
+    by: str = ""
+    detail: str = ""
+
+    @classmethod
+    def asked(cls, by: str, detail: str = "") -> "Cause":
+        return cls("admin" if by == OPERATOR else "request", by, detail)
+
+
+REQUEST = Cause()
+
+
+class LifecycleEvent(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One change of a sandbox. A run lasts from a create or a resume to a pause or the end."""
+
+    time: float
+    kind: EventKind
+    cause: Cause = REQUEST
+    shape: Shape
+    run_started_at: float
+    run_ended_at: float | None = None  # None during a run, or if nobody saw it end.
+    ends_run: bool = False
+    deadline: float | None = None  # Set if this event is a change of the timeout.
+
+
+class SandboxSummary(msgspec.Struct, frozen=True):
+    """What never changes about a sandbox, and may outlive it."""
+
+    id: str
+    template_id: str
+    template_name: str | None
+    build_id: str
+    disk_mib: int
+    metadata: dict[str, str]
+
+
+class EventRecord(msgspec.Struct, frozen=True):
+    """An event with its sandbox. It gets its number when it enters the history."""
+
+    id: str
+    owner: str
+    sandbox: SandboxSummary
+    event: LifecycleEvent
+    number: int = 0

@@ -14,7 +14,7 @@ from e2b import SandboxException
 from msgspec.structs import replace
 
 import engine
-from e2b_compat.bench import commands, lifecycle, origin, overhead, records, transfers
+from e2b_compat.bench import commands, history, lifecycle, origin, overhead, records, transfers
 from e2b_compat.bench.rig import Rig, Timings
 from e2b_compat.server.configuration import engine_config
 from e2b_compat.services.recipes import load_recipe
@@ -52,6 +52,9 @@ ROWS = {
     "records_filter": Row(records.filtered_list, 1.5),
     "records_metrics": Row(records.metrics, 1.5),
     "records_create": Row(records.create, 1.5),
+    "history": Row(history.page, 1.5),
+    "history_command_cpu": Row(history.command_cpu, 1.1),
+    "history_create_cpu": Row(history.create_cpu, 1.1),
     # These come last, since they leave their records behind.
     "create_limited": Row(overhead.create_limited, 2),
     "list": Row(lifecycle.listing, 1.5),

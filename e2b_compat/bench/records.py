@@ -10,7 +10,7 @@ import secrets
 import shutil
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 import engine
@@ -122,13 +122,5 @@ def _database(rig: Rig, name: object = "sandboxes") -> Path:
     return rig.config.data_dir / f"{name}.db"
 
 
-@contextlib.contextmanager
-def _using_database(rig: Rig, count: int) -> Iterator[None]:
-    _database(rig).rename(_database(rig, "usual"))
-    _database(rig, count).rename(_database(rig))
-    try:
-        yield
-    finally:
-        rig.stop()
-        _database(rig).rename(_database(rig, count))
-        _database(rig, "usual").rename(_database(rig))
+def _using_database(rig: Rig, count: int) -> contextlib.AbstractContextManager[None]:
+    return rig.replacing(_database(rig).name, _database(rig, count).name)

@@ -122,6 +122,19 @@ class Rig(contextlib.ExitStack):
             self._server.wait()
         self._server = None
 
+    @contextlib.contextmanager
+    def replacing(self, name: str, other_name: str) -> Iterator[None]:
+        """Put one file of the stopped server in another's place. The block may start the server."""
+        file, other, aside = (self.config.data_dir / each for each in (name, other_name, "aside"))
+        file.rename(aside)
+        other.rename(file)
+        try:
+            yield
+        finally:
+            self.stop()
+            file.rename(other)
+            aside.rename(file)
+
     def pool_is_full(self) -> bool:
         templates = self.client.get("/built-in-templates") if self._pool_size else []
         return all(each["pooled"] >= self._pool_size for each in templates)

@@ -4,7 +4,7 @@ import argparse
 import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 from e2b_compat.client_file import ClientFile
 from e2b_compat.settings import Settings, UsageError
@@ -24,24 +24,29 @@ class Operator:
             raise UsageError(f"there is no team {only!r}; there are {', '.join(names)}")
         return [only] if only else names
 
-    def listed(self, path: str, only: str | None) -> Iterator[dict[str, Any]]:
+    def listed(
+        self, path: str, only: str | None, filters: Mapping[str, str] | None = None
+    ) -> Iterator[dict[str, Any]]:
         """Yield every item that `path` lists for each team, with the team's name added."""
         for team in self.teams(only):
-            key, query = self.client.key_for(team), ""
+            key, query = self.client.key_for(team), dict(filters or {})
             while True:
-                items, token = self.client.call("GET", path + query, key)
+                items, token = self.client.call("GET", f"{path}?{urlencode(query)}", key)
                 yield from ({"team": team, **item} for item in items)
                 if not token:
                     break
-                query = f"?nextToken={segment(token)}"
+                query["nextToken"] = token
 
-    def sandbox(self, sandbox_id: str) -> tuple[str, str, dict[str, Any]]:
-        """Find a sandbox in any team. Return its API path, its team's key and its description."""
+    def sandbox(self, sandbox_id: str, route: str = "") -> tuple[str, str, dict[str, Any]]:
+        """Find a sandbox in any team. Return its API path, its team's key and its description.
+
+        The description comes from `route` below that path.
+        """
         path, problem = f"/sandboxes/{segment(sandbox_id)}", ""
         for team in self.teams():
             key = self.client.key_for(team)
             try:
-                return path, key, {"team": team, **self.client.get(path, key)}
+                return path, key, {"team": team, **self.client.get(path + route, key)}
             except UsageError as error:
                 # Keep the longest error: only the sandbox's own team is told why it was lost.
                 problem = max(problem, str(error), key=len)

@@ -4,16 +4,16 @@ import json
 from argparse import Namespace
 from typing import Any
 
+from e2b_compat.cli import inspecting
 from e2b_compat.cli.operator import Operator, minute, segment, show
 from e2b_compat.cli.parsing import Commands, add_command, add_group
 from e2b_compat.settings import Settings
-from e2b_compat.tables import print_table
 
 
 def add_commands(commands: Commands) -> None:
     group = add_group(commands, "sandboxes", "list, inspect, kill, or open a shell in one")
     for parser in (
-        add_command(group, "list", _list, "list running and paused sandboxes"),
+        inspecting.add_list(group),
         add_command(commands, "templates", _templates, "list templates"),
         add_command(commands, "snapshots", _snapshots, "list snapshots"),
         add_command(commands, "gaps", _gaps, "list what clients asked for and the server lacks"),
@@ -23,7 +23,9 @@ def add_commands(commands: Commands) -> None:
     shell.add_argument("--user", help="if not the template's default")
     for parser in (
         shell,
-        add_command(group, "inspect", _inspect, "describe a sandbox"),
+        add_command(
+            group, "inspect", inspecting.inspect, "describe a sandbox and what happened to it"
+        ),
         add_command(commands, "egress", _egress, "show what a sandbox was allowed and refused"),
     ):
         parser.add_argument("sandbox_id", metavar="SANDBOX_ID")
@@ -35,36 +37,6 @@ def add_commands(commands: Commands) -> None:
     publish.add_argument("--team", default="default", help="whose template it is")
     unpublish = add_command(commands, "unpublish", _unpublish, "stop sharing one", json=False)
     unpublish.add_argument("name", metavar="NAME")
-
-
-def _list(settings: Settings, arguments: Namespace) -> None:
-    def row(each: dict[str, Any]) -> dict[str, object]:
-        return {
-            "id": each["sandboxID"],
-            "team": each["team"],
-            "template": each.get("alias", each["templateID"]),
-            "state": next((name for name in ("damaged", "stalled") if name in each), each["state"]),
-            "cpus": each["cpuCount"],
-            "mib": each["memoryMB"],
-            "started": minute(each["startedAt"]),
-            "ends": minute(each["endAt" if each["state"] == "running" else "expiresAt"]),
-        }
-
-    show(arguments, list(Operator(settings).listed("/v2/sandboxes", arguments.team)), row)
-
-
-def _inspect(settings: Settings, arguments: Namespace) -> None:
-    description = Operator(settings).sandbox(arguments.sandbox_id)[2]
-    del description["envdAccessToken"]  # People paste this output, so leave the token out.
-    if arguments.json:
-        print(json.dumps(description))
-        return
-    print_table(
-        [
-            {"field": name, "value": json.dumps(value) if isinstance(value, dict) else value}
-            for name, value in description.items()
-        ]
-    )
 
 
 def _kill(settings: Settings, arguments: Namespace) -> None:
@@ -84,7 +56,7 @@ def _shell(settings: Settings, arguments: Namespace) -> int:
 
 def _egress(settings: Settings, arguments: Namespace) -> None:
     operator = Operator(settings)
-    path, key, _ = operator.sandbox(arguments.sandbox_id)
+    path, key, _ = operator.sandbox(arguments.sandbox_id, "/history")
     decisions = operator.client.get(f"{path}/egress", key)
     if arguments.json:
         print(json.dumps(decisions))
@@ -110,7 +82,8 @@ def _templates(settings: Settings, arguments: Namespace) -> None:
         }
 
     operator = Operator(settings)
-    built_in = [{"team": None, **each} for each in operator.client.get("/default-templates")]
+    public = operator.client.get("/default-templates", operator.client.key_for("default"))
+    built_in = [{"team": None, **each} for each in public]
     show(arguments, [*built_in, *operator.listed("/v2/templates", arguments.team)], row)
 
 

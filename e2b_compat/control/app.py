@@ -10,16 +10,17 @@ from starlette.types import Receive, Scope, Send
 
 from e2b_compat.control import uploads
 from e2b_compat.control.call import MAX_BODY_BYTES, Call
-from e2b_compat.control.routes import OPERATOR_ROUTES, TEAM_ROUTES, Handler
+from e2b_compat.control.routes import OPERATOR_ROUTES, TEAM_ROUTES, Handler, Refusal
 from e2b_compat.http.budget import Budget, Claim
 from e2b_compat.http.errors import ApiError, Unsupported, as_api_error
 from e2b_compat.http.protocol import charge_to
 from e2b_compat.http.requests import read_body
 from e2b_compat.services.bundle import Services
-from e2b_compat.services.credentials import same
-from engine import EngineError
+from e2b_compat.services.credentials import Key, same
+from engine import OPERATOR, EngineError
 
 _ID = re.compile(r"(?<=/)[a-z0-9-]{20,}")
+_OTHER_LOGINS = ("authorization", "x-admin-token", "x-supabase-token")
 
 
 class ControlPlane:
@@ -54,27 +55,44 @@ class ControlPlane:
             return Response(text, media_type="text/plain; version=0.0.4")
         if request.method == "PUT" and path == uploads.PATH:
             return await uploads.receive(services, request)
-        team = self._team(request)
+        key = self._key(request)
+        team = key.team
         route, handler = self._find(request, team)
         charge_to(request, f"team {team}" if team else "the operator")
         with Claim(self._bodies, team) as request.scope["claim"]:
-            call = Call(services, request, team, route, await read_body(request, MAX_BODY_BYTES))
+            call = Call(
+                services, request, team, route, await read_body(request, MAX_BODY_BYTES), key.id
+            )
             try:
                 return await handler(call)
             except Unsupported as refusal:
                 call.note_gap("refused feature", refusal.feature)
                 raise
 
-    def _team(self, request: Request) -> str:
-        credentials, key = self._services.credentials, request.headers.get("x-api-key", "")
+    def _key(self, request: Request) -> Key:
+        credentials, given = self._services.credentials, request.headers.get("x-api-key", "")
         if request.scope["path"].startswith("/operator/"):
-            if not same(key, credentials.operator_key):
+            if not same(given, credentials.operator_key):
                 raise ApiError(401, "only the operator's key opens this route")
-            return ""
-        team = credentials.team_of(key)
-        if team is None or team not in self._services.teams.limits:
+            return Key(OPERATOR, "")
+        key, teams = credentials.find(given), self._services.teams.limits
+        if key is None or key.team not in teams:
+            if not given and any(each in request.headers for each in _OTHER_LOGINS):
+                self._name_refusal(request)
             raise ApiError(401, "missing or invalid API key; `e2b-compat env` prints the right one")
-        return team
+        if key.expired:
+            raise ApiError(401, "this API key has expired; ask the server's operator for a new one")
+        credentials.note_use(given)
+        if key.id != OPERATOR and teams[key.team].suspended:
+            raise ApiError(403, "this team is suspended; ask the server's operator")
+        return key
+
+    def _name_refusal(self, request: Request) -> None:
+        """Tell a client that logs in as E2B's users do that its route is refused, if it is."""
+        path = request.scope["raw_path"].decode("latin-1")
+        for methods, _, pattern, handler in self._routes:
+            if isinstance(handler, Refusal) and request.method in methods and pattern.match(path):
+                raise Unsupported(handler.feature)
 
     def _find(self, request: Request, team: str) -> tuple[str, Handler]:
         # Matched undecoded, since a snapshot's id holds an encoded slash.

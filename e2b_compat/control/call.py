@@ -25,6 +25,7 @@ class Call:
     team: str
     route: str
     raw_body: bytes
+    by: str = ""  # The id of the caller's key, or `OPERATOR`.
 
     def body(self, kind: type[_Body]) -> _Body:
         fields = decode_json(self.raw_body, dict[str, msgspec.Raw])

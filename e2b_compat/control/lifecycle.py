@@ -68,7 +68,12 @@ async def create(call: Call) -> Response:
     async def make() -> SandboxRecord:
         try:
             return await call.engine.create(
-                call.team, body.template, options, vcpus=body.cpu_count, memory_mib=body.memory_mb
+                call.team,
+                body.template,
+                options,
+                vcpus=body.cpu_count,
+                memory_mib=body.memory_mb,
+                by=call.by,
             )
         except TemplateMissing as error:
             call.note_gap("missing template", error.name)
@@ -86,7 +91,7 @@ async def describe(call: Call) -> Response:
 
 
 async def kill(call: Call) -> Response:
-    await call.engine.kill(call.team, call.sandbox_id)
+    await call.engine.kill(call.team, call.sandbox_id, call.by)
     return Response(status_code=204)
 
 
@@ -122,6 +127,7 @@ async def pause(call: Call) -> Response:
             call.sandbox_id,
             memory=body.memory is not False,
             strict=bool(body.require_healthy_guest),
+            by=call.by,
         )
     except SandboxPaused as error:  # The only 409 here: the SDK takes any for "already paused".
         raise ApiError(409, str(error)) from None
@@ -131,7 +137,9 @@ async def pause(call: Call) -> Response:
 async def fork(call: Call) -> Response:
     body = call.body(Fork)
     try:
-        children = await call.engine.fork(call.team, call.sandbox_id, body.count, body.timeout)
+        children = await call.engine.fork(
+            call.team, call.sandbox_id, body.count, body.timeout, call.by
+        )
     except SandboxPaused as error:
         raise ApiError(409, f"{error} and cannot be forked; resume it first") from None
     results = [
@@ -160,4 +168,5 @@ async def _connect(call: Call, default_timeout_s: int) -> tuple[SandboxRecord, b
         vcpus=body.cpu_count,
         memory_mib=body.memory_mb,
         on_timeout=on_timeout,
+        by=call.by,
     )

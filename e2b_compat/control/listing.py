@@ -1,6 +1,5 @@
 """Routes that list sandboxes."""
 
-import datetime
 from collections.abc import AsyncIterator
 from urllib.parse import unquote
 
@@ -11,7 +10,7 @@ from e2b_compat.control.paging import MAX_PAGE, Place, cursor, page_size, take
 from e2b_compat.control.views import status_view
 from e2b_compat.http.bodies import JsonResponse
 from e2b_compat.http.errors import ApiError
-from e2b_compat.http.requests import choice_parameter, list_parameter
+from e2b_compat.http.requests import choice_parameter, list_parameter, parse_time
 from engine import (
     EngineApi,
     Reference,
@@ -33,11 +32,14 @@ async def list_sandboxes(call: Call) -> Response:
         paused=None if states == _STATES else "paused" in states,
         ascending=choice_parameter(request, "order", "desc", "asc") == "asc",
         metadata=parse_metadata_filter(parameters.get("metadata", "")),
-        started_since=None if since is None else _parse_time(since),
+        started_since=None if since is None else parse_time(since, "startedAfter"),
         template_id=await _template_id(call, parameters.get("template", "")),
     )
     found = await call.engine.page(call.team, query, cursor(request), page_size(request) + 1)
     chosen, headers = take(request, found, _place)
+    if "running" in states:
+        running = await call.engine.count_running(call.team, query)
+        headers = (headers or {}) | {"X-Total-Running": str(running)}
     return JsonResponse(list(map(status_view, chosen)), headers=headers)
 
 
@@ -82,11 +84,3 @@ async def _template_id(call: Call, name: str) -> str | None:
 
 def _place(status: SandboxStatus) -> Place:
     return status.record.started_at, status.record.id
-
-
-def _parse_time(text: str) -> float:
-    try:
-        moment = datetime.datetime.fromisoformat(text)
-        return moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp()
-    except (ValueError, OverflowError):
-        raise ApiError(400, "startedAfter must be an RFC 3339 time") from None

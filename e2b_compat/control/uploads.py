@@ -41,6 +41,8 @@ async def receive(services: Services, request: Request) -> Response:
         raise ApiError(403, "the upload's signature is wrong")
     if int(expires) < time.time():
         raise ApiError(403, "the upload's address has expired")
+    if (limits := services.teams.limits.get(team)) is None or limits.suspended:
+        raise ApiError(403, "the upload's team is suspended or deleted")
     charge_to(request, f"team {team}")
     chunked = "transfer-encoding" in request.headers
     size = 0 if chunked else int(request.headers.get("content-length", 0))

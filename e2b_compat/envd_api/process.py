@@ -93,7 +93,9 @@ async def start(rpc: Rpc) -> AsyncGenerator[object]:
             if isinstance(event, wire.Started):
                 pid = event.pid
                 rpc.sandbox.note(f"Process {pid} started")
+                rpc.sandbox.process_started(pid, request)
             elif isinstance(event, wire.Exited):
+                rpc.sandbox.process_ended(pid, event)
                 if event.out_of_memory:
                     rpc.sandbox.log(f"Process {pid} was killed: out of memory")
                 else:
@@ -107,8 +109,13 @@ async def start(rpc: Rpc) -> AsyncGenerator[object]:
 
 async def connect(rpc: Rpc) -> AsyncGenerator[object]:
     request = wire.Attach((await rpc.message(ProcessRequest)).selector())
+    pid = 0
     async with contextlib.aclosing(rpc.guest.follow(request)) as events:
         async for event in events:
+            if isinstance(event, wire.Started):
+                pid = event.pid
+            elif isinstance(event, wire.Exited):
+                rpc.sandbox.process_ended(pid, event)
             yield _event(event)
 
 

@@ -7,6 +7,7 @@ from e2b_compat.http.bodies import JsonResponse
 
 _STATUSES: dict[type[Exception], int] = {
     engine.InvalidRequest: 400,
+    engine.OwnerSuspended: 403,
     engine.NotFound: 404,
     engine.SandboxPaused: 404,
     engine.AlreadyExists: 409,

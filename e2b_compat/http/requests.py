@@ -1,6 +1,7 @@
 """Reading requests, within limits of size and time."""
 
 import asyncio
+import datetime
 from collections.abc import AsyncIterator, Callable
 from typing import TypeVar
 
@@ -101,6 +102,28 @@ def int_parameter(
     if not (text.isascii() and text.isdigit() and len(text) < 20 and low <= int(text) <= high):
         raise ApiError(400, f"{name} must be a whole number from {low} to {high}")
     return int(text)
+
+
+def time_parameter(request: Request, name: str, default: float) -> float:
+    text = request.query_params.get(name)
+    return default if text is None else parse_time(text, name)
+
+
+def parse_time(text: str, name: str) -> float:
+    """Parse a date or a time, which is in UTC unless it says otherwise."""
+    try:
+        moment = datetime.datetime.fromisoformat(text)
+        return (
+            moment.replace(tzinfo=moment.tzinfo or datetime.UTC)
+            .astimezone(datetime.UTC)
+            .timestamp()
+        )
+    except (ValueError, OverflowError):
+        raise ApiError(400, f"{name} must be an RFC 3339 time") from None
+
+
+def flag_parameter(request: Request, name: str) -> bool:
+    return choice_parameter(request, name, "false", "true", "False", "True").lower() == "true"
 
 
 def choice_parameter(request: Request, name: str, *choices: str) -> str:

@@ -26,6 +26,8 @@ from e2b_compat.services.credentials import DEFAULT_TEAM, Credentials
 from e2b_compat.services.gaps import Gaps
 from e2b_compat.services.metrics import Metrics
 from e2b_compat.services.teams import Teams
+from e2b_compat.services.webhooks.service import Webhooks
+from e2b_compat.services.webhooks.store import WebhookStore
 from engine import confinement
 
 
@@ -89,6 +91,8 @@ async def _open_services(
         database = await engine.Database.open(confinement.HOME / api_directory.DATABASE, MIGRATIONS)
         stack.push_async_callback(database.close)
         token_key = engine.read_or_make_key(confinement.HOME / api_directory.TOKEN_KEY)
+        store = await WebhookStore.open(confinement.HOME / api_directory.WEBHOOKS, token_key)
+        stack.push_async_callback(store.close)
     tasks, gaps = engine.Tasks(), Gaps()
     stack.push_async_callback(tasks.stop_loops)
     stack.push_async_callback(tasks.drain)
@@ -98,9 +102,27 @@ async def _open_services(
     await teams.load()
     await publish()
     metrics = Metrics(api, gaps, root.process_metrics)
+    webhooks = Webhooks(api, store, tasks, setup.history.days)
+    await webhooks.start()
     services = Services(
-        api, credentials, database, setup.domain, teams, gaps, metrics, publish, tasks
+        api,
+        credentials,
+        database,
+        setup.domain,
+        teams,
+        gaps,
+        metrics,
+        publish,
+        tasks,
+        setup.history,
+        webhooks,
     )
+    stack.push_async_callback(credentials.save_uses)
+    stack.push_async_callback(services.notes.flush)
+    tasks.keep(credentials.keep_saving_uses)
+    for name, limits in teams.limits.items():
+        if limits.suspended:  # A crash may have cut the suspension short.
+            tasks.spawn(api.halt(name))
     services.guests.follow_events()
     return services
 

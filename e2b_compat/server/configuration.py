@@ -42,6 +42,7 @@ def engine_config(settings: Settings) -> engine.EngineConfig:
         ),
         boot_timeout_s=settings.boot_timeout_s,
         restore_timeout_s=settings.restore_timeout_s,
+        history=engine.HistoryConfig(settings.history_days, settings.history_size_mib),
         labels={"/.e2b": "ENV_ID={template}\nTEMPLATE_ID={template}\nBUILD_ID={build}\n"},
     )
 

@@ -19,6 +19,7 @@ from e2b_compat.server import api_directory, hangups, logs
 from e2b_compat.server.certificate import ServerCertificate
 from e2b_compat.server.configuration import engine_config, sandbox_variables
 from e2b_compat.server.supervisor import Supervisor
+from e2b_compat.services.history_settings import HistorySettings
 from e2b_compat.services.recipes import load_recipe
 from e2b_compat.settings import BUILT_IN_TEMPLATES, OPTIONAL_TEMPLATES, Settings, UsageError
 
@@ -49,7 +50,10 @@ def serve(settings: Settings) -> None:
         client = ClientFile(domain, "", host, port, certificate.ca)
         uid, json_log = engine.api_uid(config.data_dir), settings.log_format == "json"
         home = config.data_dir / api_directory.NAME
-        supervisor = Supervisor(home, uid, sockets, certificate, client, json_log=json_log)
+        history = HistorySettings(settings.history_days, settings.history_commands)
+        supervisor = Supervisor(
+            home, uid, sockets, certificate, client, json_log=json_log, history=history
+        )
         uvloop.run(_run(config, backend, recipes, supervisor, domain))
     _log.info("Stopped")
 

@@ -4,6 +4,8 @@ from typing import Annotated, NamedTuple, Protocol
 
 from msgspec import Meta
 
+from e2b_compat.services.history_settings import DEFAULT_HISTORY, HistorySettings
+
 # These go into a file that root writes, and from there into a shell's variables.
 Key = Annotated[str, Meta(pattern=r"^e2b_[0-9a-f]{40,200}\Z")]
 
@@ -12,6 +14,7 @@ class Setup(NamedTuple):
     domain: str
     json_log: bool
     published_key: str  # The API key in the client file, or empty if there is no such file yet.
+    history: HistorySettings = DEFAULT_HISTORY
 
 
 class Certificate(NamedTuple):

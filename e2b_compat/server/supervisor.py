@@ -17,6 +17,7 @@ from e2b_compat.server import api_directory, tls
 from e2b_compat.server.certificate import ServerCertificate
 from e2b_compat.server.publishing import Publisher
 from e2b_compat.server.root_calls import Certificate, RootCalls, Setup
+from e2b_compat.services.history_settings import DEFAULT_HISTORY, HistorySettings
 from e2b_compat.settings import UsageError
 from engine import confinement
 
@@ -62,10 +63,11 @@ class Supervisor:
         client: ClientFile,
         *,
         json_log: bool,
+        history: HistorySettings = DEFAULT_HISTORY,
     ) -> None:
         self._home, self._uid, self._listeners = home, uid, listeners
         self._certificate, self._publisher = certificate, Publisher(home.parent, client)
-        self._domain, self._json_log = client.domain, json_log
+        self._domain, self._json_log, self._history = client.domain, json_log, history
         self._stopping = False
 
     @contextlib.contextmanager
@@ -93,7 +95,7 @@ class Supervisor:
         raise UsageError("the API process did not start")
 
     async def setup(self) -> Setup:
-        return Setup(self._domain, self._json_log, self._publisher.api_key)
+        return Setup(self._domain, self._json_log, self._publisher.api_key, self._history)
 
     async def certificate(self) -> Certificate:
         return self._certificate.current

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from e2b_compat.services.credentials import Credentials
 from e2b_compat.services.gaps import Gaps
 from e2b_compat.services.guests import Guests
+from e2b_compat.services.history_settings import DEFAULT_HISTORY, HistorySettings
 from e2b_compat.services.metrics import Metrics
 from e2b_compat.services.notes import Notes
 from e2b_compat.services.teams import Teams
+from e2b_compat.services.webhooks.service import Webhooks
 from engine import Database, Engine, EngineApi, Tasks
 
 MIGRATIONS = (
@@ -28,6 +30,14 @@ MIGRATIONS = (
     INSERT INTO teams VALUES ('default', NULL, NULL, strftime('%s'));
     ALTER TABLE api_keys ADD COLUMN label TEXT NOT NULL DEFAULT ''
     """,
+    """
+    ALTER TABLE teams ADD COLUMN max_memory_mib INTEGER;
+    ALTER TABLE teams ADD COLUMN max_vcpus INTEGER;
+    ALTER TABLE teams ADD COLUMN max_timeout_s INTEGER;
+    ALTER TABLE teams ADD COLUMN suspended INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE api_keys ADD COLUMN expires_at REAL;
+    ALTER TABLE api_keys ADD COLUMN used_at REAL
+    """,
 )
 
 
@@ -42,6 +52,8 @@ class Services:
     metrics: Metrics
     publish: Callable[[], Awaitable[None]]  # Brings the client file up to date.
     tasks: Tasks = field(default_factory=Tasks)
+    history: HistorySettings = DEFAULT_HISTORY
+    webhooks: Webhooks | None = None
 
     @functools.cached_property
     def guests(self) -> Guests:

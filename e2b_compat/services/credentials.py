@@ -1,15 +1,31 @@
 """API keys, which are stored only as hashes, and sandbox tokens, which are not stored at all."""
 
+import asyncio
 import contextlib
 import hashlib
 import hmac
 import secrets
 import time
+from typing import NamedTuple
 
-from engine import Database, NotFound, Tasks
+from engine import OPERATOR, Database, EngineError, NotFound, Tasks
 
 DEFAULT_TEAM = "default"
 _ID_CHARS = 12
+_SAVE_USES_S = 60
+
+
+class Key(NamedTuple):
+    id: str
+    team: str
+    label: str = ""
+    created_at: float = 0
+    expires_at: float | None = None
+    used_at: float | None = None
+
+    @property
+    def expired(self) -> bool:
+        return self.expires_at is not None and self.expires_at <= time.time()
 
 
 def same(presented: str, expected: str) -> bool:
@@ -21,47 +37,73 @@ class Credentials:
 
     def __init__(self, database: Database, token_key: bytes, tasks: Tasks | None = None) -> None:
         self._database, self._token_key, self._tasks = database, token_key, tasks or Tasks()
-        self._teams: dict[str, str] = {}
+        self._keys: dict[str, Key] = {}  # By hash, oldest first.
+        self._used: set[str] = set()  # Those whose last use has not been saved.
         self.operator_key = "e2b_" + self._token("operator", "")
         self.metrics_key = self._token("metrics", "")
 
     async def load(self) -> None:
-        self._teams = dict(await self._database.read("SELECT hash, owner FROM api_keys"))
+        columns = "hash, owner, label, created_at, expires_at, used_at"
+        rows = await self._database.read(f"SELECT {columns} FROM api_keys ORDER BY created_at")
+        self._keys = {hashed: Key(hashed[:_ID_CHARS], *rest) for hashed, *rest in rows}
 
     def team_of(self, api_key: str) -> str | None:
-        """Return a key's team. The operator's key with a team's name added in hex also works."""
+        key = self.find(api_key)
+        return key.team if key and not key.expired else None
+
+    def find(self, api_key: str) -> Key | None:
+        """Look a key up. The operator's key with a team's name added in hex also works."""
         length = len(self.operator_key)
         if len(api_key) > length and same(api_key[:length], self.operator_key):
             with contextlib.suppress(ValueError):
-                return bytes.fromhex(api_key[length:]).decode()
-        return self._teams.get(_hash(api_key))
+                return Key(OPERATOR, bytes.fromhex(api_key[length:]).decode())
+        return self._keys.get(_hash(api_key))
 
-    async def new_api_key(self, team: str, label: str) -> str:
+    def note_use(self, api_key: str) -> None:
+        if key := self._keys.get(hashed := _hash(api_key)):
+            self._keys[hashed] = key._replace(used_at=time.time())
+            self._used.add(hashed)
+
+    async def keep_saving_uses(self) -> None:
+        while True:
+            await asyncio.sleep(_SAVE_USES_S)
+            await self.save_uses()
+
+    async def save_uses(self) -> None:
+        used, self._used = self._used & self._keys.keys(), set()
+        sql = "UPDATE api_keys SET used_at = ? WHERE hash = ?"
+        try:
+            await self._database.write(*((sql, (self._keys[each].used_at, each)) for each in used))
+        except EngineError:  # The disk may be full.
+            self._used |= used
+
+    async def new_api_key(self, team: str, label: str, expires_at: float | None = None) -> str:
         key = "e2b_" + secrets.token_hex(20)  # Some SDKs check for this shape.
-        row = (_hash(key), team, time.time(), label)
+        made = Key(key_id(key), team, label, time.time(), expires_at)
+        row = (_hash(key), team, made.created_at, label, expires_at)
 
         async def work() -> None:
-            await self._database.write(("INSERT INTO api_keys VALUES (?, ?, ?, ?)", row))
-            self._teams[_hash(key)] = team
+            await self._database.write(("INSERT INTO api_keys VALUES (?, ?, ?, ?, ?, NULL)", row))
+            self._keys[_hash(key)] = made
 
         await self._tasks.complete(work())
         return key
 
+    def all_keys(self) -> list[Key]:
+        return list(self._keys.values())
+
     async def describe_keys(self) -> list[tuple[str, str, str, float]]:
         """Return each key's id, team, label and time of creation."""
-        return await self._database.read(
-            "SELECT substr(hash, 1, ?), owner, label, created_at FROM api_keys ORDER BY created_at",
-            _ID_CHARS,
-        )
+        return [key[:4] for key in self.all_keys()]
 
     async def revoke(self, short: str) -> None:
-        hashed = next((each for each in self._teams if each[:_ID_CHARS] == short), None)
+        hashed = next((each for each in self._keys if each[:_ID_CHARS] == short), None)
         if hashed is None:
             raise NotFound("no key has that id; `e2b-compat keys list` shows them")
 
         async def work() -> None:
             await self._database.write(("DELETE FROM api_keys WHERE hash = ?", (hashed,)))
-            self._teams.pop(hashed, None)
+            self._keys.pop(hashed, None)
 
         await self._tasks.complete(work())
 

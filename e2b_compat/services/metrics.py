@@ -1,13 +1,14 @@
 """The metrics that Prometheus reads from `/metrics`."""
 
 import collections
+import contextlib
 from collections.abc import Awaitable, Callable, Iterator
 
 import prometheus_client
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from e2b_compat.services.gaps import Gaps
-from engine import BuiltInStatus, Census, Engine, EngineApi
+from engine import END_REASONS, BuiltInStatus, Census, Engine, EngineApi, EngineError, Totals
 
 _BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
 
@@ -24,6 +25,7 @@ class Metrics:
         self._engine, self._gaps, self._of_processes = engine, gaps, of_processes
         self._teams: dict[str, Census] = {}
         self._built_ins: list[BuiltInStatus] = []
+        self._totals: dict[str, Totals] = {}
         self._free_mib = 0
         self._registry = prometheus_client.CollectorRegistry()
         if not of_processes:
@@ -45,6 +47,8 @@ class Metrics:
         self._teams = await self._engine.census(teams)
         self._built_ins = await self._engine.built_in_statuses()
         self._free_mib = await self._engine.free_mib()
+        with contextlib.suppress(EngineError):  # A damaged history must not hide the rest.
+            self._totals = await self._engine.totals(teams)
         of_processes = await self._of_processes() if self._of_processes else b""
         return of_processes + prometheus_client.generate_latest(self._registry)
 
@@ -95,3 +99,20 @@ class Metrics:
         free = gauge("store_free_bytes", "Free space for disks and checkpoints")
         free.add_metric([], self._free_mib * 2**20)
         yield from (sandboxes, stalled, memory, builds, gaps, pooled, free)
+        yield from self._history_counters()
+
+    def _history_counters(self) -> Iterator[Metric]:
+        def counter(name: str, text: str, *labels: str) -> CounterMetricFamily:
+            return CounterMetricFamily(f"e2b_compat_{name}", text, labels=("team", *labels))
+
+        ends = counter("sandbox_ends", "Sandboxes that have ended", "reason")
+        running = counter("sandbox_seconds", "Time for which sandboxes have run")
+        vcpus = counter("sandbox_vcpu_seconds", "That time, multiplied by their vCPUs")
+        memory = counter("sandbox_memory_byte_seconds", "That time, multiplied by their memory")
+        for team, totals in self._totals.items():
+            for reason in END_REASONS:  # Zeros too, or a rate would miss each first end.
+                ends.add_metric([team, reason], totals.ends.get(reason, 0))
+            running.add_metric([team], totals.use.sandbox_s)
+            vcpus.add_metric([team], totals.use.vcpu_s)
+            memory.add_metric([team], totals.use.mib_s * 2**20)
+        yield from (ends, running, vcpus, memory)

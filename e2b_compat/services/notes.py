@@ -1,13 +1,13 @@
-"""Sends lines for sandboxes' logs to the engine in batches, so that no command waits for it."""
+"""Sends sandboxes' log lines and processes to the engine in batches, so that no command waits."""
 
 import asyncio
 import time
 from typing import Literal
 
-from engine import EngineApi, Note, Tasks
+from engine import EngineApi, Note, ProcessEnd, ProcessNote, ProcessStart, Tasks
 
 _DELAY_S = 1
-_BATCH = 1000
+_BATCH = 500  # With the longest commands, this many still fit into one call.
 _MAX_CHARS = 500
 
 
@@ -15,20 +15,40 @@ class Notes:
     def __init__(self, engine: EngineApi, tasks: Tasks) -> None:
         self._engine, self._tasks = engine, tasks
         self._waiting: list[Note] = []
+        self._processes: list[ProcessNote] = []
+        self._sending = asyncio.Lock()
 
     def add(self, sandbox_id: str, level: Literal["info", "warn"], message: str) -> None:
-        if not self._waiting:
-            asyncio.get_running_loop().call_later(_DELAY_S, self._flush_in_background)
+        self._expect_one()
         self._waiting.append(Note(sandbox_id, time.time(), level, message[:_MAX_CHARS]))
-        if level != "info" or len(self._waiting) == _BATCH:
+        if level != "info":
             self._flush_in_background()
 
+    def add_process(self, sandbox_id: str, entry: ProcessStart | ProcessEnd) -> None:
+        self._expect_one()
+        self._processes.append(ProcessNote(sandbox_id, entry))
+
     async def flush(self) -> None:
-        """Send the lines that are waiting. Call this before reading a log."""
-        batch, self._waiting = self._waiting, []
-        if batch:
-            await self._engine.add_notes(batch)
+        """Send what is waiting. Call this before reading a log or a list of processes."""
+        # A caller that leaves must not take other sandboxes' notes with it.
+        await asyncio.shield(self._tasks.spawn(self._send()))
+
+    async def _send(self) -> None:
+        async with self._sending:  # A process's start must arrive before its end.
+            lines, processes = self._waiting, self._processes
+            self._waiting, self._processes = [], []
+            for start in range(0, len(processes), _BATCH):
+                await self._engine.add_processes(processes[start : start + _BATCH])
+            for start in range(0, len(lines), _BATCH):
+                await self._engine.add_notes(lines[start : start + _BATCH])
+
+    def _expect_one(self) -> None:
+        waiting = len(self._waiting) + len(self._processes)
+        if not waiting:
+            asyncio.get_running_loop().call_later(_DELAY_S, self._flush_in_background)
+        elif waiting == _BATCH:
+            self._flush_in_background()
 
     def _flush_in_background(self) -> None:
-        if self._waiting and not self._tasks.closing:
-            self._tasks.spawn(self.flush())
+        if (self._waiting or self._processes) and not self._tasks.closing:
+            self._tasks.spawn(self._send())

@@ -1,8 +1,21 @@
 """Gets a request through to a guest, whatever state its sandbox is in."""
 
+import itertools
+import shlex
+import time
+
 from e2b_compat.http.errors import sandbox_not_found
 from e2b_compat.services.bundle import Services
-from engine import Guest, NotFound, SandboxPaused, SandboxStatus
+from engine import (
+    MAX_COMMAND_CHARS,
+    Guest,
+    NotFound,
+    ProcessEnd,
+    ProcessStart,
+    SandboxPaused,
+    SandboxStatus,
+    wire,
+)
 
 
 class Target:
@@ -11,7 +24,7 @@ class Target:
     def __init__(self, services: Services, status: SandboxStatus) -> None:
         self.id, self.record = status.record.id, status.record
         self.paused, self.changing = status.paused, status.changing
-        self._notes = services.notes
+        self._notes, self._history = services.notes, services.history
 
     def note(self, message: str) -> None:
         """Add a line to the sandbox's log."""
@@ -20,6 +33,22 @@ class Target:
     def log(self, message: str) -> None:
         """Add a warning to the sandbox's log and to the server's."""
         self._notes.add(self.id, "warn", message)
+
+    def process_started(self, pid: int, request: wire.Start) -> None:
+        if not self._history.days:
+            return
+        command, text = request.command, None
+        if self._history.commands:
+            words = itertools.islice([command.program, *command.args], MAX_COMMAND_CHARS // 2)
+            text = shlex.join(each[:MAX_COMMAND_CHARS] for each in words)[:MAX_COMMAND_CHARS]
+        user = request.user or self.record.environment.user
+        self._notes.add_process(self.id, ProcessStart(time.time(), pid, user[:64], text))
+
+    def process_ended(self, pid: int, status: wire.Exited) -> None:
+        if not self._history.days:
+            return
+        outcome = status.code, status.signal, status.timed_out, status.out_of_memory
+        self._notes.add_process(self.id, ProcessEnd(time.time(), pid, *outcome))
 
 
 def require_reachable(services: Services, sandbox: Target) -> None:

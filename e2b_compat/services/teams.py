@@ -1,10 +1,23 @@
 """Teams, and their limits."""
 
+import asyncio
+import collections
 import re
 import time
+import uuid
 from collections.abc import Awaitable, Callable
 
 from engine import AlreadyExists, Database, InvalidRequest, Limits, NotFound, Tasks
+
+_ID_NAMESPACE = uuid.UUID("5f0c1b6e-7a52-4d0e-9c3b-0e2b0c03a7e4")
+# The columns that hold the fields of `Limits`, in their order.
+_COLUMNS = "max_sandboxes, max_disk_mib, max_memory_mib, max_vcpus, max_timeout_s, suspended"
+_VALUES = ", ".join("?" * len(Limits._fields))
+
+
+def team_id(name: str) -> str:
+    """Return the UUID by which E2B's API knows a team."""
+    return str(uuid.uuid5(_ID_NAMESPACE, name))
 
 
 class Teams:
@@ -19,11 +32,11 @@ class Teams:
     ) -> None:
         self._database, self.limits, self._tasks = database, limits, tasks or Tasks()
         self._apply = apply
+        self.changing = collections.defaultdict[str, asyncio.Lock](asyncio.Lock)  # By team.
 
     async def load(self) -> None:
-        rows = await self._database.read("SELECT name, max_sandboxes, max_disk_mib FROM teams")
-        for name, *limits in rows:
-            await self._remember(name, Limits(*limits))
+        for name, *row in await self._database.read(f"SELECT name, {_COLUMNS} FROM teams"):
+            await self._remember(name, Limits(*row)._replace(suspended=bool(row[-1])))
 
     def require(self, name: str) -> str:
         if name not in self.limits:
@@ -38,12 +51,22 @@ class Teams:
             )
         if name in self.limits:
             raise AlreadyExists(f"the team {name!r} exists")
-        sql = "INSERT OR REPLACE INTO teams VALUES (?, ?, ?, ?)"
+        sql = (
+            f"INSERT OR REPLACE INTO teams (name, {_COLUMNS}, created_at) VALUES (?, {_VALUES}, ?)"
+        )
         await self._save(name, limits, sql, (name, *limits, time.time()))
 
     async def set_limits(self, name: str, limits: Limits) -> None:
-        sql = "UPDATE teams SET max_sandboxes = ?, max_disk_mib = ? WHERE name = ?"
+        sql = f"UPDATE teams SET ({_COLUMNS}) = ({_VALUES}) WHERE name = ?"
         await self._save(name, limits, sql, (*limits, self.require(name)))
+
+    async def delete(self, name: str) -> None:
+        """Forget a team, once its keys and all that it has in the engine are gone."""
+        await self._database.write(
+            ("DELETE FROM idempotent_creates WHERE owner = ?", (name,)),
+            ("DELETE FROM teams WHERE name = ?", (name,)),
+        )
+        self.limits.pop(name, None)
 
     async def _save(self, name: str, limits: Limits, sql: str, row: tuple[object, ...]) -> None:
         """Write a team even if the caller is cancelled, so memory and database always agree."""

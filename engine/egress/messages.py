@@ -68,12 +68,38 @@ class Audit(msgspec.Struct, tag=True):
     decision: Decision
 
 
-Command = Site | Attach | Update | Detach
+class Post(msgspec.Struct, tag=True):
+    """Asks for one HTTP request. It gets no `Applied`, but a `Posted` whenever it has ended."""
+
+    number: int
+    url: str
+    headers: dict[str, str]
+    body: bytes
+
+
+class PostResult(msgspec.Struct, frozen=True):
+    """The start of a reply, or why there is none."""
+
+    status: int | None = None
+    headers: dict[str, str] = {}
+    body: bytes = b""
+    failure: Literal["dns", "refused", "timeout", "transport"] | None = None
+    message: str = ""
+
+
+class Posted(msgspec.Struct, tag=True):
+    number: int
+    result: PostResult
+
+
+POST_TIMEOUT_S = 15
+Command = Site | Attach | Update | Detach | Post
+Report = Applied | Audit | Posted
 COMMANDS: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
-REPORTS: msgspec.msgpack.Decoder[Applied | Audit] = msgspec.msgpack.Decoder(Applied | Audit)
+REPORTS: msgspec.msgpack.Decoder[Report] = msgspec.msgpack.Decoder(Report)
 
 
-def encode(message: Command | Applied | Audit) -> bytes:
+def encode(message: Command | Report) -> bytes:
     payload = msgspec.msgpack.encode(message)
     return len(payload).to_bytes(4) + payload
 

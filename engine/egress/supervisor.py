@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import itertools
 import logging
 import socket
 from collections.abc import AsyncIterator, Callable, Coroutine
@@ -10,8 +11,20 @@ from typing import Any, NamedTuple
 
 from engine.config import EgressConfig
 from engine.egress import messages, site
-from engine.egress.messages import Attach, Audit, Decision, Detach, Plan, Site, Update
+from engine.egress.messages import (
+    Attach,
+    Audit,
+    Decision,
+    Detach,
+    Plan,
+    Post,
+    Posted,
+    PostResult,
+    Site,
+    Update,
+)
 from engine.egress.output_filter import OutputFilter
+from engine.egress.urls import parse_url
 from engine.errors import HostError
 from engine.host.gateway_process import GatewayProcess
 from engine.util.tasks import Tasks
@@ -78,6 +91,13 @@ class Gateway:
     async def detach(self, key: str) -> None:
         if self._tenants.pop(key, None) and self._link:
             await self._link.ask(Detach(key))
+
+    async def post(self, url: str, headers: dict[str, str], body: bytes) -> PostResult:
+        """Have the gateway make an HTTP request. Raise `HostError` if it ends before that does."""
+        parse_url(url)
+        if result := self._link and await self._link.post(url, headers, body):
+            return result
+        raise HostError("the egress gateway is not running")
 
     def _attach(self, link: "_Link", key: str) -> Coroutine[Any, Any, None]:
         tenancy, listeners = self._tenants[key]
@@ -169,6 +189,8 @@ class _Link:
     ) -> None:
         self._writer, self._descriptors, self._process = writer, descriptors, process
         self._waiting: collections.deque[asyncio.Future[None]] = collections.deque()
+        self._posts: dict[int, asyncio.Future[PostResult]] = {}
+        self._numbers = itertools.count()
         self.reading = tasks.spawn(self._read(reader, on_audit))
 
     def ask(
@@ -189,6 +211,20 @@ class _Link:
             self._writer.write(messages.encode(command))
         return self._await(applied, timeout_s)
 
+    async def post(self, url: str, headers: dict[str, str], body: bytes) -> PostResult | None:
+        if self._writer.is_closing():
+            return None
+        number = next(self._numbers)
+        result = self._posts[number] = asyncio.get_running_loop().create_future()
+        try:
+            self._writer.write(messages.encode(Post(number, url, headers, body)))
+            either: list[asyncio.Future[Any]] = [result, self.reading]
+            timeout_s = messages.POST_TIMEOUT_S + _ANSWER_TIMEOUT_S
+            await asyncio.wait(either, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            self._posts.pop(number, None)
+        return result.result() if result.done() else None
+
     async def _await(self, applied: asyncio.Future[None], timeout_s: float) -> None:
         either: list[asyncio.Future[None]] = [applied, self.reading]
         done, _ = await asyncio.wait(either, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
@@ -203,6 +239,9 @@ class _Link:
                     report = await messages.receive(reader, messages.REPORTS, _MAX_REPORT_BYTES)
                     if isinstance(report, Audit):
                         on_audit(report)
+                    elif isinstance(report, Posted):
+                        if result := self._posts.pop(report.number, None):
+                            result.set_result(report.result)
                     elif self._waiting:
                         self._waiting.popleft().set_result(None)
             await asyncio.to_thread(self._process.stop)

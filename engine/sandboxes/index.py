@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator
 
 from engine.records import SandboxRecord
 from engine.sandboxes.events import EventLog
-from engine.sandboxes.sandbox import Sandbox
+from engine.sandboxes.sandbox import Keep, Sandbox, keep_nothing
 from engine.store.repository import Place as Place
 from engine.store.repository import SandboxQuery
 from engine.store.tables import Tables
 
-RECENTLY_PAUSED = 1000  # This many keep their logs and metrics, which are not stored.
+RECENTLY_PAUSED = 1000  # This many stay in memory, with their newest logs and metrics.
 
 
 class SandboxIndex:
@@ -21,12 +21,14 @@ class SandboxIndex:
     Any other is read from `tables` when it is needed, and stays in memory while it is in use.
     """
 
-    def __init__(self, sandboxes: Iterable[Sandbox], tables: Tables | None = None) -> None:
+    def __init__(
+        self, sandboxes: Iterable[Sandbox], tables: Tables | None = None, keep: Keep = keep_nothing
+    ) -> None:
         self.by_id: dict[str, Sandbox] = {}  # Those that are not paused.
         self.running = collections.defaultdict[str, set[Sandbox]](set)  # With a VM, by owner.
         self.unrecorded_ends: set[str] = set()  # Their records could not be deleted yet.
         self.events = EventLog()
-        self._tables = tables
+        self._tables, self._keep = tables, keep
         self._recently_paused = collections.OrderedDict[str, Sandbox]()
         self._in_memory = weakref.WeakValueDictionary[str, Sandbox]()
         self._loading = weakref.WeakValueDictionary[str, asyncio.Lock]()
@@ -34,13 +36,13 @@ class SandboxIndex:
             self.put(sandbox)
 
     def expect(self, sandbox: Sandbox) -> None:
-        """Register a sandbox before its first record is written, which others may read at once."""
-        self._in_memory[sandbox.id] = sandbox
+        """Register a sandbox. A new one needs that before its record, which others read at once."""
+        self._in_memory[sandbox.id], sandbox.keep = sandbox, self._keep
 
     def put(self, sandbox: Sandbox) -> None:
         """Add a sandbox, or take note that its record has changed."""
         self.remove(sandbox)
-        self._in_memory[sandbox.id] = sandbox
+        self.expect(sandbox)
         (self._recently_paused if sandbox.paused else self.by_id)[sandbox.id] = sandbox
         if self._tables and len(self._recently_paused) > RECENTLY_PAUSED:
             self._recently_paused.popitem(last=False)
@@ -91,4 +93,6 @@ class SandboxIndex:
     def _sandbox_of(self, record: SandboxRecord | None) -> Sandbox | None:
         if record is None or record.id in self.unrecorded_ends:
             return None
-        return self._in_memory.setdefault(record.id, Sandbox(record))
+        sandbox = self.in_memory(record.id) or Sandbox(record)
+        self.expect(sandbox)
+        return sandbox

@@ -6,6 +6,8 @@ unless this table has a change that leads from the old state to the new.
 
 import enum
 
+from engine.records import EventKind
+
 
 class Phase(enum.StrEnum):
     """The three states that are stored, and the two in which a sandbox has no record."""
@@ -61,6 +63,15 @@ TRANSITIONS: dict[Phase, dict[Change, Phase]] = {
 
 def allows(phase: Phase, change: Change) -> bool:
     return change in TRANSITIONS[phase]
+
+
+def event_kind(old: Phase, new: Phase) -> EventKind:
+    """Name the event of a step that leaves the sandbox with a record."""
+    if old is Phase.NEW:
+        return "created"
+    if (old is Phase.RUNNING) == (new is Phase.RUNNING):
+        return "updated"
+    return "resumed" if new is Phase.RUNNING else "paused"
 
 
 def require_step(old: Phase, new: Phase) -> None:

@@ -1,11 +1,13 @@
 """Tracks what each owner uses, and enforces its limits."""
 
+import asyncio
 import collections
 import contextlib
 from collections.abc import AsyncIterator
 from typing import NamedTuple
 
-from engine.errors import OverQuota
+from engine.errors import InvalidRequest, OverQuota, OwnerSuspended
+from engine.records import Shape
 from engine.sandboxes.index import SandboxIndex
 from engine.store.checkpoints import CheckpointStore
 from engine.store.ledger import Ledger
@@ -13,10 +15,16 @@ from engine.store.tables import Tables
 from engine.templates.builds.cache import BuildCache
 from engine.vm.machine import Machine
 
+_NO_SIZE = Shape(0, 0)
+
 
 class Limits(NamedTuple):
     sandboxes: int | None = None  # Running at once.
     disk_mib: int | None = None
+    memory_mib: int | None = None  # Of all running sandboxes together, as are the vCPUs.
+    vcpus: int | None = None
+    timeout_s: int | None = None
+    suspended: bool = False
 
 
 class DiskUse(NamedTuple):
@@ -34,22 +42,55 @@ class Quotas:
         self.limits: dict[str, Limits] = {}
         self._store, self._index, self._cache = store, index, cache
         self._ledger = Ledger(tables, store)
-        self._starting: collections.Counter[str] = collections.Counter()
+        self._starting = collections.defaultdict[str, dict[object, Shape]](dict)
+        self._started = asyncio.Event()
 
     @contextlib.asynccontextmanager
-    async def one_more_running(self, owner: str) -> AsyncIterator[None]:
-        """Hold a place for a sandbox until it has its VM."""
-        limit = self.limits.get(owner, Limits()).sandboxes
-        if limit is not None and len(self._index.running[owner]) + self._starting[owner] >= limit:
-            raise OverQuota(f"this team has its maximum number of concurrent sandboxes ({limit})")
-        self._starting[owner] += 1
+    async def one_more_running(
+        self, owner: str, shape: Shape = _NO_SIZE, sandbox_id: str | None = None
+    ) -> AsyncIterator[None]:
+        """Hold a place for a sandbox until it has its VM. One that runs already counts once."""
+        self.require_active(owner)
+        starting, key = self._starting[owner], sandbox_id or object()
+        limits = self.limits.get(owner, Limits())
+        if any(each is not None for each in (limits.sandboxes, limits.memory_mib, limits.vcpus)):
+            running: dict[object, Shape] = {
+                each.id: each.record.shape for each in self._index.running[owner]
+            }
+            _require_room(limits, running | starting, key, shape)
+        starting[key] = shape
         try:
             yield
         finally:
-            self._starting[owner] -= 1
+            del starting[key]
+            self._started.set()
+            self._started.clear()
+
+    async def await_starts(self, owner: str) -> None:
+        """Return once none of the owner's sandboxes is starting."""
+        while self._starting[owner]:
+            await self._started.wait()
+
+    def is_suspended(self, owner: str) -> bool:
+        return self.limits.get(owner, Limits()).suspended
+
+    def require_active(self, owner: str) -> None:
+        if self.is_suspended(owner):
+            raise OwnerSuspended("this team is suspended; ask the server's operator")
+
+    def capped_timeout(self, owner: str, timeout_s: float) -> float:
+        limit = self.limits.get(owner, Limits()).timeout_s
+        return timeout_s if limit is None else min(timeout_s, limit)
+
+    def require_timeout(self, owner: str, timeout_s: float) -> None:
+        if (limit := self.capped_timeout(owner, timeout_s)) < timeout_s:
+            raise InvalidRequest(
+                f"a timeout of {timeout_s:.0f} s is over this team's limit of {limit} s"
+            )
 
     async def require_disk(self, owner: str) -> None:
         """Refuse to make anything new if the owner or the host is full. A pause never asks."""
+        self.require_active(owner)
         if excess := await self.disk_excess(owner):
             raise OverQuota(f"{excess}; delete sandboxes, snapshots or templates")
         self._store.space.require(0)
@@ -85,6 +126,23 @@ class Quotas:
 
     def _machines(self, owner: str) -> list[Machine]:
         return [each.machine for each in self._index.running[owner] if each.machine]
+
+
+def _require_room(limits: Limits, shapes: dict[object, Shape], key: object, new: Shape) -> None:
+    """Refuse to add a shape. One that replaces a shape no smaller is never refused."""
+    old = shapes.get(key, _NO_SIZE)
+    if key not in shapes and limits.sandboxes is not None and len(shapes) >= limits.sandboxes:
+        raise OverQuota(
+            f"this team has its maximum number of concurrent sandboxes ({limits.sandboxes})"
+        )
+    for name, unit in (("memory_mib", "MiB of memory"), ("vcpus", "vCPUs")):
+        limit, more = getattr(limits, name), getattr(new, name) - getattr(old, name)
+        used = sum(getattr(each, name) for each in shapes.values())
+        if limit is not None and more > 0 and used + more > limit:
+            raise OverQuota(
+                f"this team's running sandboxes have {used} {unit}, and {more} more would be over "
+                f"its limit of {limit}"
+            )
 
 
 def _mib(size: int) -> int:

@@ -7,7 +7,7 @@ import time
 
 from engine.errors import EngineError
 from engine.guest import handshake
-from engine.records import State
+from engine.records import Cause, State
 from engine.sandboxes.sandbox import Sandbox
 from engine.sandboxes.transitions import Transitions
 from engine.util.failpoints import failpoint
@@ -32,7 +32,7 @@ async def recover(transitions: Transitions, machines: Machines, tasks: Tasks) ->
             adopted[sandbox.id] = machine
             await machines.connect(machine, transitions.tenancy(sandbox))
         elif machine_id:
-            await transitions.lose(sandbox, "its VM ended while the server was down")
+            await transitions.lose(sandbox, "its VM ended while the server was down", seen=False)
     await failpoint("recovery.adopted")
     await machines.remove_strays()  # First, so that no disk ever has two VMMs.
     for sandbox in sandboxes:
@@ -57,6 +57,7 @@ async def suspend_all(transitions: Transitions) -> bool:
                         strict=False,
                         state=State.SUSPENDED,
                         even_if_damaged=True,
+                        cause=Cause("server_stop"),
                     )
             except EngineError as error:
                 sandbox.log(f"Sandbox is left frozen, as it cannot be saved: {error}", "error")
@@ -81,10 +82,12 @@ async def _revive(
         elif sandbox.remaining_s <= 0:
             await transitions.expire(sandbox)
         else:
-            await transitions.resume(sandbox, sandbox.record, boot=False, timeout_s=None)
+            await transitions.resume(
+                sandbox, sandbox.record, boot=False, timeout_s=None, cause=Cause("server_start")
+            )
     except EngineError as error:
         sandbox.log(f"Sandbox cannot run again after a restart, and stays paused: {error}", "error")
-        await transitions.stay_paused(sandbox)
+        await transitions.stay_paused(sandbox, Cause("server_start", detail=str(error)))
     finally:
         sandbox.lock.release()
 

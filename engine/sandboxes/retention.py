@@ -4,6 +4,7 @@ import asyncio
 import time
 
 from engine.errors import EngineError
+from engine.records import Cause
 from engine.sandboxes.transitions import RETRY_EXPIRY_S, Transitions
 from engine.store.repository import Repository
 from engine.util.tasks import Tasks
@@ -37,7 +38,7 @@ class Retention:
                 if sandbox.gone or not sandbox.paused or deadline is None or deadline > now:
                     return
                 try:
-                    await self._transitions.remove(sandbox)
+                    await self._transitions.remove(sandbox, Cause("retention"))
                 except EngineError as error:
                     sandbox.log(f"The timeout could not take effect: {error}", "error")
                     raise

@@ -4,9 +4,12 @@ import asyncio
 import collections
 import logging
 import time
-from typing import NamedTuple
+from collections.abc import Callable
 
 from engine.egress.messages import Decision
+from engine.history.entries import Entry, ProcessEnd, ProcessStart
+from engine.history.entries import LogEntry as LogEntry
+from engine.history.entries import Sample as Sample
 from engine.records import SandboxRecord, State
 from engine.sandboxes.lifecycle import Phase
 from engine.vm.machine import Machine
@@ -15,35 +18,31 @@ _MAX_LOG_ENTRIES = 500
 _MAX_LOG_CHARS = 500
 MAX_SAMPLES = 720
 MAX_DECISIONS = 2000
+_MAX_UNFINISHED = 1024
 _LEVELS = {"info": logging.INFO, "warn": logging.WARNING, "error": logging.ERROR}
 _log = logging.getLogger(__name__)
 
 
-class LogEntry(NamedTuple):
-    time: float
-    level: str
-    message: str
+Keep = Callable[[str, Entry], None]  # Adds an entry to the history of the sandbox with this id.
 
 
-class Sample(NamedTuple):
-    time: float
-    vcpus: int
-    cpu_percent: float
-    memory_total: int
-    memory_used: int
-    memory_cached: int
-    disk_total: int
-    disk_used: int
+def keep_nothing(_sandbox_id: str, _entry: Entry) -> None:
+    pass
 
 
 class Sandbox:
-    """Callers read `record`, `logs`, `samples` and `decisions`. The rest is the engine's."""
+    """Callers read `record`, and the newest `logs`, `samples` and `decisions`.
+
+    The rest is the engine's.
+    """
 
     def __init__(self, record: SandboxRecord) -> None:
         self.record = record
         self.logs: collections.deque[LogEntry] = collections.deque(maxlen=_MAX_LOG_ENTRIES)
         self.samples: collections.deque[Sample] = collections.deque(maxlen=MAX_SAMPLES)
         self.decisions: collections.deque[Decision] = collections.deque(maxlen=MAX_DECISIONS)
+        self.keep: Keep = keep_nothing
+        self.unfinished: set[int] = set()  # The pids of processes whose end is not known yet.
         self.machine: Machine | None = None
         # Held through every change, which gives each sandbox one serial history.
         self.lock = asyncio.Lock()
@@ -96,4 +95,26 @@ class Sandbox:
 
     def note(self, message: str, level: str = "info", moment: float | None = None) -> None:
         """Add a line to the sandbox's log only."""
-        self.logs.append(LogEntry(moment or time.time(), level, message[:_MAX_LOG_CHARS]))
+        self.remember(LogEntry(moment or time.time(), level, message[:_MAX_LOG_CHARS]))
+
+    def remember(self, entry: Entry) -> None:
+        if isinstance(entry, LogEntry):
+            self.logs.append(entry)
+        elif isinstance(entry, Sample):
+            self.samples.append(entry)
+        elif isinstance(entry, ProcessEnd):
+            self.unfinished.discard(entry.pid)
+        elif not isinstance(entry, ProcessStart):
+            self.decisions.append(entry)
+        elif len(self.unfinished) < _MAX_UNFINISHED:
+            self.unfinished.add(entry.pid)
+        if not self.new:
+            self.keep(self.id, entry)
+
+    def mark_recorded(self) -> None:
+        """Take note that it has a record, and keep what happened while it was starting."""
+        if self.new:
+            self.new = False
+            early: list[Entry] = [*self.logs, *self.decisions]
+            for entry in early:
+                self.keep(self.id, entry)

@@ -23,7 +23,10 @@ from engine.errors import (
 from engine.guest.client import Guest
 from engine.records import (
     DEFAULT_TAG,
+    OPERATOR,
+    REQUEST,
     Build,
+    Cause,
     Egress,
     OnTimeout,
     Options,
@@ -99,28 +102,33 @@ class Sandboxes:
         *,
         vcpus: int | None = None,
         memory_mib: int | None = None,
+        cause: Cause = REQUEST,
     ) -> Sandbox:
         async def work() -> list[Sandbox]:
             with _logging_failure(owner, f"A create from {template[:200]!r}"):
+                self._quotas.require_timeout(owner, options.timeout_s)
                 await self._quotas.require_disk(owner)
                 source = self._built_ins.resolve(owner, template)
                 with self._catalog.using(source):
-                    return [await self._create(owner, source, options, vcpus, memory_mib)]
+                    return [await self._create(owner, source, options, vcpus, memory_mib, cause)]
 
         sandbox = (await self._or_discard(work()))[0]
         assert isinstance(sandbox, Sandbox)
         return sandbox
 
     async def fork(
-        self, sandbox: Sandbox, count: int, timeout_s: float
+        self, sandbox: Sandbox, count: int, timeout_s: float, cause: Cause = REQUEST
     ) -> Sequence[Sandbox | EngineError]:
         """Start `count` copies from one checkpoint. Each succeeds or fails by itself."""
+        origin = replace(cause, detail=f"a fork of {sandbox.id}")
 
         async def child(checkpoint: Checkpoint) -> Sandbox | EngineError:
             copy = Sandbox(replace(sandbox.record, id=new_id("i"), started_at=time.time()))
             try:
                 with _logging_failure(copy.record.owner, f"A fork of {sandbox.id}"):
-                    await self._run_new(copy, checkpoint, boot=False, timeout_s=timeout_s)
+                    await self._run_new(
+                        copy, checkpoint, boot=False, timeout_s=timeout_s, cause=origin
+                    )
             except EngineError as error:
                 return error
             copy.log(f"Sandbox forked from {sandbox.id}")
@@ -131,20 +139,23 @@ class Sandboxes:
                 stack.enter_context(
                     _logging_failure(sandbox.record.owner, f"A fork of {sandbox.id}")
                 )
+                self._quotas.require_timeout(sandbox.record.owner, timeout_s)
                 await self._quotas.require_disk(sandbox.record.owner)
                 async with (
                     self._changing(sandbox, Change.SAVE),
-                    self._transitions.checkpoint(sandbox, memory=True) as saved,
+                    self._transitions.checkpoint(
+                        sandbox, memory=True, cause=replace(cause, detail="for a fork")
+                    ) as saved,
                 ):
                     stack.enter_context(self._store.pinned(saved.id))
                 return await asyncio.gather(*(child(saved) for _ in range(count)))
 
         return await self._or_discard(work())
 
-    async def kill(self, sandbox: Sandbox) -> None:
+    async def kill(self, sandbox: Sandbox, cause: Cause = REQUEST) -> None:
         async def work() -> None:
             async with self._changing(sandbox, Change.END):
-                await self._transitions.remove(sandbox)
+                await self._transitions.remove(sandbox, cause)
 
         await self._tasks.complete(work())
 
@@ -153,7 +164,7 @@ class Sandboxes:
             async with sandbox.lock:
                 stale = sandbox.paused and (sandbox.record.paused_at or 0) <= before
                 if stale and not sandbox.gone:
-                    await self._transitions.remove(sandbox)
+                    await self._transitions.remove(sandbox, Cause.asked(OPERATOR, "pruned"))
                 return stale
 
         return await self._tasks.complete(work())
@@ -163,8 +174,9 @@ class Sandboxes:
     ) -> None:
         async def work() -> None:
             async with self._changing(sandbox, Change.ADJUST):
-                if not only_extend or timeout_s > sandbox.remaining_s:
-                    await self._transitions.commit(sandbox, sandbox.record, timeout_s)
+                lifetime_s = self._capped_timeout(sandbox, timeout_s)
+                if not only_extend or lifetime_s > sandbox.remaining_s:
+                    await self._transitions.commit(sandbox, sandbox.record, lifetime_s)
 
         await self._tasks.complete(work())
 
@@ -176,7 +188,9 @@ class Sandboxes:
                     record, options=replace(record.options, paused_retention_s=seconds)
                 )
                 lifetime_s = retention_s(record) if sandbox.paused else None
-                await self._transitions.commit(sandbox, record, lifetime_s)
+                await self._transitions.commit(
+                    sandbox, record, lifetime_s, Cause(detail="a new retention")
+                )
 
         await self._tasks.complete(work())
 
@@ -189,10 +203,14 @@ class Sandboxes:
 
         await self._tasks.complete(work())
 
-    async def pause(self, sandbox: Sandbox, *, memory: bool = True, strict: bool = False) -> None:
+    async def pause(
+        self, sandbox: Sandbox, *, memory: bool = True, strict: bool = False, cause: Cause = REQUEST
+    ) -> None:
         async def work() -> None:
             async with self._changing(sandbox, Change.PAUSE):
-                await self._transitions.pause(sandbox, memory=memory, strict=strict or not memory)
+                await self._transitions.pause(
+                    sandbox, memory=memory, strict=strict or not memory, cause=cause
+                )
 
         await self._tasks.complete(work())
 
@@ -205,6 +223,7 @@ class Sandboxes:
         vcpus: int | None = None,
         memory_mib: int | None = None,
         on_timeout: OnTimeout | None = None,
+        cause: Cause = REQUEST,
     ) -> bool:
         """Make sure it runs for at least `timeout_s`. Return whether it had to be resumed; only
         then do the other arguments apply."""
@@ -216,14 +235,16 @@ class Sandboxes:
                 if sandbox.machine:
                     if shape != record.shape:
                         raise InvalidRequest("a running sandbox cannot change shape")
-                    if timeout_s > sandbox.remaining_s:
-                        await self._transitions.commit(sandbox, record, timeout_s)
+                    if (
+                        lifetime_s := self._capped_timeout(sandbox, timeout_s)
+                    ) > sandbox.remaining_s:
+                        await self._transitions.commit(sandbox, record, lifetime_s, cause)
                     return False
                 options = replace(
                     record.options, on_timeout=on_timeout or record.options.on_timeout
                 )
                 record = replace(record, shape=shape, options=options)
-                await self._resume(sandbox, record, reboot, timeout_s)
+                await self._resume(sandbox, record, reboot, timeout_s, cause)
                 return True
 
         return await self._tasks.complete(work())
@@ -236,7 +257,9 @@ class Sandboxes:
             await self._quotas.require_disk(owner)
             async with (
                 self._changing(sandbox, Change.SAVE),
-                self._transitions.checkpoint(sandbox, memory=memory) as saved,
+                self._transitions.checkpoint(
+                    sandbox, memory=memory, cause=Cause(detail="for a snapshot")
+                ) as saved,
             ):
                 build = Build(
                     id=new_build_id(),
@@ -275,13 +298,11 @@ class Sandboxes:
                         unresponsive_at_pause=False,
                         damaged=False,
                     )
+                    cause = Cause(detail=f"a rollback to {snapshot}")
                     if sandbox.machine:
-                        boot = not saved.has_memory
-                        await self._transitions.run(
-                            sandbox, record, saved, boot=boot, timeout_s=None
-                        )
+                        await self._run(sandbox, record, saved, not saved.has_memory, None, cause)
                     else:
-                        await self._transitions.commit(sandbox, record)
+                        await self._transitions.commit(sandbox, record, cause=cause)
                 sandbox.log(f"Sandbox rolled back to {snapshot}")
 
         await self._tasks.complete(work())
@@ -304,7 +325,7 @@ class Sandboxes:
             async with self._changing(sandbox, Change.CONNECT):
                 if sandbox.paused and self.wakes_on_traffic(sandbox):
                     timeout_s = max(sandbox.record.options.timeout_s, _MIN_AUTO_RESUME_S)
-                    await self._resume(sandbox, sandbox.record, False, timeout_s)
+                    await self._resume(sandbox, sandbox.record, False, timeout_s, Cause("traffic"))
                 if sandbox.machine is None:
                     raise SandboxPaused(f"sandbox {sandbox.id} is paused")
                 return sandbox.machine.guest_for_clients(reading=reading)
@@ -318,6 +339,7 @@ class Sandboxes:
         options: Options,
         vcpus: int | None,
         memory_mib: int | None,
+        cause: Cause,
     ) -> Sandbox:
         template, build = source.template, source.build
         shape = build.shape.resized(vcpus, memory_mib)
@@ -337,10 +359,15 @@ class Sandboxes:
             checkpoint_id=checkpoint.id,
             started_at=time.time(),
             deadline=None,
+            build_id=build.id,
         )
         sandbox = Sandbox(record)
         await self._run_new(
-            sandbox, checkpoint, boot=not checkpoint.has_memory, timeout_s=options.timeout_s
+            sandbox,
+            checkpoint,
+            boot=not checkpoint.has_memory,
+            timeout_s=options.timeout_s,
+            cause=cause,
         )
         sandbox.log(f"Sandbox created from {template.name or template.id}")
         if not build.source_sandbox:  # A snapshot's processes must not run before it is asked for.
@@ -350,24 +377,42 @@ class Sandboxes:
         return sandbox
 
     async def _run_new(
-        self, sandbox: Sandbox, source: Checkpoint, *, boot: bool, timeout_s: float
+        self, sandbox: Sandbox, source: Checkpoint, *, boot: bool, timeout_s: float, cause: Cause
     ) -> None:
         sandbox.new = True
-        async with (
-            self._changing(sandbox, Change.START),
-            self._quotas.one_more_running(sandbox.record.owner),
-        ):
+        async with self._changing(sandbox, Change.START):
+            await self._run(sandbox, sandbox.record, source, boot, timeout_s, cause)
+
+    async def _run(
+        self,
+        sandbox: Sandbox,
+        record: SandboxRecord,
+        source: Checkpoint,
+        boot: bool,
+        timeout_s: float | None,
+        cause: Cause,
+    ) -> None:
+        async with self._quotas.one_more_running(record.owner, record.shape, record.id):
             await self._transitions.run(
-                sandbox, sandbox.record, source, boot=boot, timeout_s=timeout_s
+                sandbox, record, source, boot=boot, timeout_s=timeout_s, cause=cause
             )
 
+    def _capped_timeout(self, sandbox: Sandbox, timeout_s: float) -> float:
+        capped_s = self._quotas.capped_timeout(sandbox.record.owner, timeout_s)
+        if capped_s < timeout_s:
+            sandbox.note(f"The timeout was cut to the team's limit of {capped_s} s", "warn")
+        return capped_s
+
     async def _resume(
-        self, sandbox: Sandbox, record: SandboxRecord, reboot: bool, timeout_s: float
+        self, sandbox: Sandbox, record: SandboxRecord, reboot: bool, timeout_s: float, cause: Cause
     ) -> None:
         try:
             record = replace(record, started_at=time.time())
-            async with self._quotas.one_more_running(record.owner):
-                await self._transitions.resume(sandbox, record, boot=reboot, timeout_s=timeout_s)
+            async with self._quotas.one_more_running(record.owner, record.shape, record.id):
+                timeout_s = self._capped_timeout(sandbox, timeout_s)
+                await self._transitions.resume(
+                    sandbox, record, boot=reboot, timeout_s=timeout_s, cause=cause
+                )
         except (GuestUnresponsive, GuestUnavailable) as error:
             if reboot or not record.unresponsive_at_pause:
                 raise
@@ -387,7 +432,7 @@ class Sandboxes:
                 if isinstance(sandbox, Sandbox):
                     async with sandbox.lock:
                         if not sandbox.gone:
-                            await self._transitions.remove(sandbox)
+                            await self._transitions.remove(sandbox, Cause("abandoned"))
 
         try:
             return await outcome(task)

@@ -25,9 +25,23 @@ from engine.errors import (
 from engine.guest import handshake, services
 from engine.guest.client import within
 from engine.guest.scripts import Transcript
-from engine.records import Egress, Loss, OnTimeout, SandboxRecord, Shape, State
+from engine.history import events
+from engine.history.recorder import Recorder
+from engine.records import (
+    END_REASONS,
+    REQUEST,
+    Cause,
+    Egress,
+    EventKind,
+    EventRecord,
+    Loss,
+    OnTimeout,
+    SandboxRecord,
+    Shape,
+    State,
+)
 from engine.sandboxes.index import SandboxIndex
-from engine.sandboxes.lifecycle import Phase, require_step
+from engine.sandboxes.lifecycle import Phase, event_kind, require_step
 from engine.sandboxes.sandbox import Sandbox
 from engine.store.checkpoints import CheckpointStore
 from engine.store.manifest import Checkpoint
@@ -46,6 +60,7 @@ _MAX_LOSSES = 1000
 RETRY_EXPIRY_S = 10
 _RETRY_WRITE_S = 2
 _LONGEST_TIMER_S = 3600
+_TIMEOUT = Cause("timeout")
 
 
 class Transitions:
@@ -60,7 +75,9 @@ class Transitions:
         variables_of: VariablesOf,
         plan_of: Callable[[SandboxRecord], Plan],
         collect_garbage: Callable[[], None],
+        recorder: Recorder | None = None,
     ) -> None:
+        self._recorder = recorder
         self._tables, self._store, self._machines, self._tasks = tables, store, machines, tasks
         self._variables_of, self._collect_garbage = variables_of, collect_garbage
         self._plan_of, self._pool = plan_of, pool
@@ -75,12 +92,13 @@ class Transitions:
         def plan() -> Plan:
             return self._plan_of(sandbox.record)
 
-        return Tenancy(sandbox.record.owner, plan, sandbox.decisions.append)
+        return Tenancy(sandbox.record.owner, plan, sandbox.remember)
 
     async def set_egress(self, sandbox: Sandbox, egress: Egress) -> None:
         assert sandbox.machine
         options = replace(sandbox.record.options, egress=egress)
-        await self.commit(sandbox, replace(sandbox.record, options=options))
+        cause = Cause(detail="a new network policy")
+        await self.commit(sandbox, replace(sandbox.record, options=options), cause=cause)
         await failpoint("policy.committed")
         await self._machines.apply_policy(sandbox.machine)
         sandbox.log("Network policy replaced")
@@ -93,6 +111,7 @@ class Transitions:
         *,
         boot: bool,
         timeout_s: float | None,
+        cause: Cause = REQUEST,
     ) -> None:
         """Run `sandbox` as `record` from `source`, in place of any VM it has. Without a timeout,
         its deadline stays."""
@@ -117,10 +136,11 @@ class Transitions:
                 record, state=State.RUNNING, checkpoint_id=source.id, machine_id=machine.id
             )
             record = replace(record, paused_at=None, has_memory=True, unresponsive_at_pause=False)
+            if not old:
+                record = replace(record, running_since=time.time())
             try:
-                await self.commit(
-                    sandbox, record, sandbox.remaining_s if timeout_s is None else timeout_s
-                )
+                lifetime_s = sandbox.remaining_s if timeout_s is None else timeout_s
+                await self.commit(sandbox, record, lifetime_s, cause)
             except BaseException:
                 await self._machines.destroy(machine)
                 raise
@@ -192,7 +212,9 @@ class Transitions:
             )
 
     @contextlib.asynccontextmanager
-    async def checkpoint(self, sandbox: Sandbox, *, memory: bool) -> AsyncIterator[Checkpoint]:
+    async def checkpoint(
+        self, sandbox: Sandbox, *, memory: bool, cause: Cause = REQUEST
+    ) -> AsyncIterator[Checkpoint]:
         """Save a sandbox that runs on. The checkpoint is kept until the block ends."""
         machine = sandbox.machine
         assert machine
@@ -203,7 +225,8 @@ class Transitions:
             async with self._machines.checkpoint(
                 machine, sandbox.record.owner, memory=memory
             ) as checkpoint:
-                await self.commit(sandbox, replace(sandbox.record, checkpoint_id=checkpoint.id))
+                record = replace(sandbox.record, checkpoint_id=checkpoint.id)
+                await self.commit(sandbox, record, cause=cause, kind="checkpointed")
                 with contextlib.suppress(EngineError):  # Its clock stood still while it was frozen.
                     await handshake.set_clock(machine.guest)
                 yield checkpoint
@@ -216,6 +239,7 @@ class Transitions:
         strict: bool,
         state: State = State.PAUSED,
         even_if_damaged: bool = False,
+        cause: Cause = REQUEST,
     ) -> None:
         """Save and end the VM. A guest that does not answer is saved as it is, unless `strict`."""
         machine, record = sandbox.machine, sandbox.record
@@ -239,37 +263,49 @@ class Transitions:
                 lifetime_s = sandbox.remaining_s
                 if state is State.PAUSED:
                     record, lifetime_s = replace(record, paused_at=time.time()), retention_s(record)
-                await self.commit(sandbox, record, lifetime_s)
+                await self.commit(sandbox, record, lifetime_s, cause)
             self._detach(sandbox)
             await failpoint("pause.committed")
             await self._machines.destroy(machine, GuestPaused("the sandbox was paused"))
         sandbox.log("Sandbox paused" if memory else "Sandbox paused without its memory")
 
     async def resume(
-        self, sandbox: Sandbox, record: SandboxRecord, *, boot: bool, timeout_s: float | None
+        self,
+        sandbox: Sandbox,
+        record: SandboxRecord,
+        *,
+        boot: bool,
+        timeout_s: float | None,
+        cause: Cause = REQUEST,
     ) -> None:
         boot = boot or not record.has_memory
         source = await self._store.load(record.checkpoint_id, record.owner, disk_only=boot)
-        await self.run(sandbox, record, source, boot=boot, timeout_s=timeout_s)
+        await self.run(sandbox, record, source, boot=boot, timeout_s=timeout_s, cause=cause)
         sandbox.log("Sandbox booted from its disk" if boot else "Sandbox resumed")
 
-    async def remove(self, sandbox: Sandbox) -> None:
+    async def remove(self, sandbox: Sandbox, cause: Cause = REQUEST) -> None:
         require_step(sandbox.phase, Phase.ENDED)
         with self._holding_requests(sandbox):
-            await self._delete_record(sandbox)
-        await self._discard(sandbox)
+            await self._delete_record(sandbox, events.describe(sandbox.record, "killed", cause))
+        await self._discard(sandbox, cause)
 
-    async def _delete_record(self, sandbox: Sandbox) -> None:
+    async def _write(self, change: Put | Delete, event: EventRecord) -> None:
+        if self._recorder:
+            await self._recorder.commit(change, event)
+        else:
+            await self._tables.repository.commit(change)
+
+    async def _delete_record(self, sandbox: Sandbox, event: EventRecord) -> None:
         with explained("delete the sandbox"):
             await failpoint("kill.begun")
-            await self._tables.repository.commit(Delete(SandboxRecord, sandbox.id))
+            await self._write(Delete(SandboxRecord, sandbox.id), event)
         self._store.released.add(sandbox.record.checkpoint_id)
 
-    async def _discard(self, sandbox: Sandbox) -> None:
+    async def _discard(self, sandbox: Sandbox, cause: Cause) -> None:
         machine = self._detach(sandbox)
         sandbox.gone, sandbox.serving = True, False
         self.index.remove(sandbox)
-        sandbox.log("Sandbox ended")
+        sandbox.log(f"Sandbox ended because {END_REASONS[cause.reason]}")
         self.schedule(sandbox, float("inf"))
         await failpoint("kill.committed")
         if machine:
@@ -279,8 +315,15 @@ class Transitions:
         if not any(sandbox.record.checkpoint_id in build.booted.values() for build in builds):
             self._collect_garbage()
 
-    async def lose(self, sandbox: Sandbox, reason: str) -> None:
-        """End a sandbox whose VM is gone, even if that cannot be recorded until later."""
+    async def lose(self, sandbox: Sandbox, reason: str, *, seen: bool = True) -> None:
+        """End a sandbox whose VM is gone, even if that cannot be recorded until later.
+
+        Unless the VM was `seen` to end, the history works out until when it ran.
+        """
+        cause = Cause("lost", detail=reason)
+        ending = events.describe(sandbox.record, "killed", cause)
+        if not seen:
+            ending = replace(ending, event=replace(ending.event, run_ended_at=None))
 
         async def record() -> None:
             losses = self._tables.losses
@@ -288,7 +331,7 @@ class Transitions:
                 await losses.put(Loss(sandbox.id, sandbox.record.owner, reason))
                 if len(losses.rows) > _MAX_LOSSES:
                     await losses.delete(next(iter(losses.rows)))
-            await self._delete_record(sandbox)
+            await self._delete_record(sandbox, ending)
             self.index.unrecorded_ends.discard(sandbox.id)
 
         async def record_later() -> None:
@@ -303,12 +346,14 @@ class Transitions:
             sandbox.log(f"Its loss cannot be recorded yet: {error}", "error")
             self.index.unrecorded_ends.add(sandbox.id)
             self._tasks.spawn(record_later())
-        await self._discard(sandbox)
+        await self._discard(sandbox, cause)
 
     async def _record_damage(self, sandbox: Sandbox) -> None:
         async with sandbox.lock:
             if sandbox.machine and sandbox.machine.damaged:
-                await self.commit(sandbox, replace(sandbox.record, damaged=True))
+                await self.commit(
+                    sandbox, replace(sandbox.record, damaged=True), cause=Cause("damage")
+                )
 
     async def _insist(self, sandbox: Sandbox, write: Callable[[], Awaitable[None]]) -> None:
         """Repeat `write` until it succeeds or the server stops."""
@@ -322,20 +367,32 @@ class Transitions:
             await asyncio.sleep(_RETRY_WRITE_S)
 
     async def commit(
-        self, sandbox: Sandbox, record: SandboxRecord, lifetime_s: float | None = None
+        self,
+        sandbox: Sandbox,
+        record: SandboxRecord,
+        lifetime_s: float | None = None,
+        cause: Cause = REQUEST,
+        kind: EventKind | None = None,
     ) -> None:
-        """Record a change, with a new deadline if `lifetime_s` is given; it may be infinite."""
+        """Record a change, with a new deadline if `lifetime_s` is given; it may be infinite.
+
+        The `kind` of its event follows from the old and new states, unless it is given.
+        """
         require_step(sandbox.phase, Phase(record.state))
         if lifetime_s is not None:
             never = lifetime_s == float("inf")
             record = replace(record, deadline=None if never else time.time() + lifetime_s)
+        kind = kind or event_kind(sandbox.phase, Phase(record.state))
+        new_timeout = kind == "updated" and lifetime_s is not None and record.state is State.RUNNING
+        event = events.describe(record, kind, cause, new_timeout=new_timeout)
         with explained("record the change"):
             await failpoint("record.writing")
-            await self._tables.repository.commit(Put(record))
+            await self._write(Put(record), event)
         if record.checkpoint_id != sandbox.record.checkpoint_id:
             self._store.released.add(sandbox.record.checkpoint_id)
             self._collect_garbage()
-        sandbox.record, sandbox.new = record, False
+        sandbox.record = record
+        sandbox.mark_recorded()
         self.index.put(sandbox)
         if lifetime_s is not None:
             self.schedule(sandbox, lifetime_s)
@@ -347,16 +404,18 @@ class Transitions:
     async def expire(self, sandbox: Sandbox) -> None:
         record = sandbox.record
         if sandbox.paused or record.options.on_timeout is OnTimeout.KILL:
-            await self.remove(sandbox)
+            await self.remove(sandbox, Cause("retention") if sandbox.paused else _TIMEOUT)
         elif record.state is State.SUSPENDED:
             await self.stay_paused(sandbox)
         else:
             memory = record.options.on_timeout is OnTimeout.PAUSE
-            await self.pause(sandbox, memory=memory, strict=False, even_if_damaged=True)
+            await self.pause(
+                sandbox, memory=memory, strict=False, even_if_damaged=True, cause=_TIMEOUT
+            )
 
-    async def stay_paused(self, sandbox: Sandbox) -> None:
+    async def stay_paused(self, sandbox: Sandbox, cause: Cause = _TIMEOUT) -> None:
         record = replace(sandbox.record, state=State.PAUSED, paused_at=time.time())
-        await self.commit(sandbox, record, retention_s(record))
+        await self.commit(sandbox, record, retention_s(record), cause)
 
     def _arm(self, sandbox: Sandbox, delay_s: float) -> None:
         def fire() -> None:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping
 
 from engine.errors import EngineError
+from engine.history.entries import ProcessEnd
 from engine.sandboxes.sandbox import Sample, Sandbox
 from engine.util.failpoints import failpoint
 from engine.vm.machine import Machine
@@ -15,6 +16,7 @@ INTERVAL_S = 5
 _ANSWER_TIMEOUT_S = 3
 _IDLE_CPU_SECONDS = 0.05
 _COST_FACTOR = 10
+_MAX_EXITS = 1024
 
 
 class UsageSampler:
@@ -44,13 +46,14 @@ class UsageSampler:
             return  # It has just ended.
         busy = (cpu_s - reading.cpu_s) / (now - reading.time) / shape.vcpus if reading.time else 0.0
         reading.cpu_s, reading.time = cpu_s, now
-        if cpu_s >= reading.ask_at_cpu_s and not machine.stall:
+        if (cpu_s >= reading.ask_at_cpu_s or sandbox.unfinished) and not machine.stall:
             with contextlib.suppress(EngineError, OSError):
                 reading.usage = await machine.guest.call(
                     wire.GetUsage(), wire.Usage, _ANSWER_TIMEOUT_S
                 )
                 if (kills := reading.usage.memory_kills) > 0:
                     sandbox.log(f"Its memory ran out, and {kills} of its processes died", "warn")
+                _record_exits(sandbox, reading.usage)
             # A guest that has hardly run has not changed. It is left asleep until it has used many
             # times what asking cost, or on a crowded host the asking would keep it busy.
             with contextlib.suppress(OSError):
@@ -61,7 +64,16 @@ class UsageSampler:
         memories = (usage.memory_total, usage.memory_used, usage.memory_cached)
         sizes = [min(max(value, 0), memory) for value in memories]
         sizes += [min(max(value, 0), disk) for value in (usage.disk_total, usage.disk_used)]
-        sandbox.samples.append(Sample(time.time(), shape.vcpus, min(100.0, busy * 100), *sizes))
+        sandbox.remember(Sample(time.time(), shape.vcpus, min(100.0, busy * 100), *sizes))
+
+
+def _record_exits(sandbox: Sandbox, usage: wire.Usage) -> None:
+    now = time.time()
+    for each in usage.exits[:_MAX_EXITS]:
+        status, ago_s = each.status, each.seconds_ago if 0 <= each.seconds_ago < now else 0
+        outcome = status.code, status.signal, status.timed_out, status.out_of_memory
+        sandbox.remember(ProcessEnd(now - ago_s, each.pid, *outcome))
+    usage.exits.clear()  # The reading is kept.
 
 
 class _Reading:

@@ -69,9 +69,10 @@ class Database:
             try:
                 for sql, parameters in statements:
                     await self._connection.execute_fetchall(sql, parameters)
-            finally:
-                if self._connection.in_transaction:
-                    await self._connection.rollback()
+            except BaseException:
+                # Always, since a cancelled BEGIN may yet run. This is queued behind it.
+                await self._connection.rollback()
+                raise
 
     async def _prepare(self, migrations: Sequence[Migration], verify: bool) -> None:
         await self._connection.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL")

@@ -9,8 +9,8 @@ from pathlib import Path
 from engine.errors import HostError
 from engine.store import files
 
-FORMAT = 2
-_READABLE_FORMATS = ("1", "2")
+FORMAT = 3
+_READABLE_FORMATS = ("1", "2", "3")
 
 
 class DirectoryInUse(HostError):

@@ -5,10 +5,19 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import msgspec
 
-from engine.records import JobRecord, Layer, Loss, SandboxRecord, Secret, State, Template
+from engine.records import (
+    EventRecord,
+    JobRecord,
+    Layer,
+    Loss,
+    SandboxRecord,
+    Secret,
+    State,
+    Template,
+)
 
-Record = SandboxRecord | Template | Secret | Loss | JobRecord | Layer
-Kind = TypeVar("Kind", SandboxRecord, Template, Secret, Loss, JobRecord, Layer)
+Record = SandboxRecord | Template | Secret | Loss | JobRecord | Layer | EventRecord
+Kind = TypeVar("Kind", SandboxRecord, Template, Secret, Loss, JobRecord, Layer, EventRecord)
 Place = tuple[float, str]  # A sandbox's start time and id, by which lists are ordered.
 
 
@@ -63,7 +72,13 @@ class Refund(NamedTuple):
     checkpoint_id: str
 
 
-Change = Put | Delete | Charge | Refund
+class Forget(NamedTuple):
+    """Deletes events that the history has taken over."""
+
+    event_ids: Sequence[str]
+
+
+Change = Put | Delete | Charge | Refund | Forget
 
 
 class Repository(Protocol):
@@ -90,6 +105,9 @@ class Repository(Protocol):
 
     async def overdue(self, now: float, limit: int) -> list[str]:
         """Return the ids of paused sandboxes whose deadline has come, earliest first."""
+
+    async def events(self, limit: int) -> list[EventRecord]:
+        """Return the oldest events that have not been forgotten, in the order of their commits."""
 
     async def referenced(self, checkpoint_ids: Collection[str]) -> set[str]:
         """Return those of these checkpoints that a sandbox, a template or a layer names."""

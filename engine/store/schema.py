@@ -8,7 +8,16 @@ import aiosqlite
 import msgspec
 
 from engine.errors import HostError
-from engine.records import JobRecord, Layer, Loss, SandboxRecord, Secret, State, Template
+from engine.records import (
+    EventRecord,
+    JobRecord,
+    Layer,
+    Loss,
+    SandboxRecord,
+    Secret,
+    State,
+    Template,
+)
 from engine.store import labels
 from engine.store.database import Migration
 from engine.store.repository import Kind, Record
@@ -20,6 +29,7 @@ TABLES: dict[type[Record], str] = {
     Loss: "losses",
     JobRecord: "jobs",
     Layer: "layers",
+    EventRecord: "events",
 }
 
 
@@ -168,4 +178,6 @@ MIGRATIONS: tuple[Migration, ...] = (
     CREATE TABLE layers (id TEXT PRIMARY KEY, owner TEXT NOT NULL, record TEXT NOT NULL)
     """,
     _add_search_tables,
+    # It is nearly empty, so an index of ids would only make each commit larger.
+    "CREATE TABLE events (id TEXT NOT NULL, owner TEXT NOT NULL, record TEXT NOT NULL)",
 )

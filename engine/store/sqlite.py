@@ -8,12 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from engine.records import SandboxRecord
+from engine.records import EventRecord, SandboxRecord
 from engine.store.database import Database, Statement, explaining
 from engine.store.repository import (
     Change,
     Charge,
     Delete,
+    Forget,
     Kind,
     Place,
     Put,
@@ -82,6 +83,10 @@ class SqliteRepository:
         sql = "SELECT id FROM sandboxes WHERE paused = 1 AND deadline <= ? ORDER BY deadline"
         return [key for (key,) in self._read(f"{sql} LIMIT ?", now, limit)]
 
+    async def events(self, limit: int) -> list[EventRecord]:
+        rows = self._read("SELECT id, record FROM events ORDER BY rowid LIMIT ?", limit)
+        return [decode(EventRecord, *row) for row in rows]
+
     async def referenced(self, checkpoint_ids: Collection[str]) -> set[str]:
         sql = f"""SELECT checkpoint_id FROM holds WHERE holders > 0 AND checkpoint_id {_IN_LIST}
             UNION SELECT checkpoint_id FROM layers WHERE checkpoint_id {_IN_LIST}"""
@@ -137,6 +142,8 @@ def _statement(change: Change) -> Statement:
             return sql, (record.id, *row.values())
         case Delete(kind, key):
             return f"DELETE FROM {TABLES[kind]} WHERE id = ?", (key,)
+        case Forget(event_ids):
+            return f"DELETE FROM events WHERE id {_IN_LIST}", (as_json(event_ids),)
         case Charge(owner, key, windows):
             sql = "UPDATE holds SET windows = ? WHERE checkpoint_id = ? AND owner = ?"
             return f"{sql} AND windows IS NULL", (as_json(sorted(set(windows))), key, owner)

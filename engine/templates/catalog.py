@@ -18,6 +18,7 @@ from engine.store.tables import Tables
 from engine.util.tasks import Tasks
 
 MAX_TAGS = 1000
+MAX_PAST_TAGS = 1000  # Of one template, over all of its tags.
 _TAG = "[a-z0-9_.-]{1,128}"
 _REFERENCE = re.compile("(?:([a-z0-9_-]{1,64})/)?([a-z0-9_-]{1,128})(?::(" + _TAG + "))?")
 _UUID = re.compile("[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
@@ -252,7 +253,11 @@ class Catalog:
     async def _put(self, template: Template, builds: dict[str, Build]) -> Template:
         if len(builds) > MAX_TAGS:
             raise InvalidRequest(f"a template can have at most {MAX_TAGS} tags")
-        template = replace(template, builds=builds)
+        old, template = template, replace(template, builds=builds)
+        current = set(template.current_tags)
+        past = [*old.past_tags, *(each for each in old.current_tags if each not in current)]
+        past = [each for each in past if each.tag in builds][-MAX_PAST_TAGS:]
+        template = replace(template, past_tags=past)
         await self._templates.put(template)
         self._collect_garbage()
         return template

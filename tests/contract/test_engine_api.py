@@ -106,6 +106,16 @@ async def test_a_sandbox_lives_by_its_id_and_events_report_each_change(api):
     await api.kill("a", name)
     assert await api.find(name) is None
 
+    history = await api.history("a", name)
+    assert history.latest.kind == "killed" and await api.ended("a", {"kind": "test"}, None, 1) == [
+        history
+    ]
+    [created] = await api.lifecycle_events("a", engine.EventQuery(name, ("created",)), 9)
+    assert created.event == history.created and (await api.logs("a", name))[0].message == "Noted"
+    assert (await api.next_lifecycle_events("a", created.number - 1))[0] == created
+    assert (await api.totals(["a"]))["a"].ends["request"] and await api.usage(0, 2**33, "day")
+    assert (await api.post("a", "http://127.0.0.1:1", {}, b"")).failure == "refused"
+
     numbers, reasons = [status.as_of], []
     async with contextlib.aclosing(api.events(status.as_of)) as events:
         while len(reasons) < 2:
@@ -144,6 +154,8 @@ async def test_limits_hold_and_what_a_caller_forgot_to_check_is_refused(api):
     with pytest.raises(engine.TemplateMissing) as missing:
         await api.create("a", "absent:tag", OPTIONS)
     assert missing.value.name == "absent"
+    with pytest.raises(engine.InvalidRequest, match="not suspended"):
+        await api.erase("a")
     await api.set_limits("a", Limits(sandboxes=0))
     with pytest.raises(engine.HostFull, match="maximum number"):
         await api.create("a", "base", OPTIONS)

@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from engine.errors import HostError
+from engine.history.events import describe
 from engine.records import Layer, Loss, SandboxRecord, State, Template
 from engine.store.labels import MAX_LABELLED_PAIRS
-from engine.store.repository import Charge, Delete, Put, Refund, SandboxQuery, Usage
+from engine.store.repository import Charge, Delete, Forget, Put, Refund, SandboxQuery, Usage
 from engine.store.sqlite import SqliteRepository
 from tests.support.records import layer_record, sandbox_record, template_record
 
@@ -162,3 +163,17 @@ def test_every_query_agrees_with_a_scan_of_the_records(opened, changes, queries,
             assert await repository.referenced("wxyz") == named
 
     asyncio.run(check())
+
+
+async def test_events_wait_in_the_order_of_their_commits_until_they_are_forgotten(opened, tmp_path):
+    sandbox = sandbox_record("s")
+    events = [describe(sandbox, "updated") for _ in range(4)]
+    async with opened(tmp_path) as repository:
+        for event in events[:3]:
+            await repository.commit(Put(sandbox), Put(event))
+        await repository.commit(Forget([events[0].id, "absent"]))
+    async with opened(tmp_path) as repository:
+        await repository.commit(Delete(SandboxRecord, "s"), Put(events[3]))
+        assert (
+            await repository.events(9) == events[1:] and await repository.events(1) == events[1:2]
+        )

@@ -167,9 +167,9 @@ def test_unreadable_records_stop_the_server_and_remove_nothing(server, sandbox):
         database.write_bytes(content)
         assert complaint in server.refuses_to_start()
     database.write_bytes(good)
+    (server.data / "format").write_text("4\n")
+    assert "has format '4'" in server.refuses_to_start()
     (server.data / "format").write_text("3\n")
-    assert "has format '3'" in server.refuses_to_start()
-    (server.data / "format").write_text("2\n")
     assert (server.checkpoints(), server.vmm_pids()) == before
     server.start()
     assert sh(sandbox, "echo adopted") == "adopted" and count(paused.connect(), pid) == 2

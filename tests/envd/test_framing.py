@@ -35,6 +35,7 @@ def values_of(kind):
         case info.LiteralType():
             return st.sampled_from(kind.values)
     simple = {info.IntType: INT64, info.StrType: st.text(), info.BytesType: st.binary()}
+    simple[info.FloatType] = st.floats(allow_nan=False)
     return (simple | {info.BoolType: st.booleans(), info.NoneType: st.none()})[type(kind)]
 
 

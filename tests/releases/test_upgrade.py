@@ -69,6 +69,11 @@ def read_everything(server, stored):
     }
 
 
+def without_new_fields(now, then):
+    """Return a list of objects with only the fields that the same list had before."""
+    return [{name: each[name] for name in old} for each, old in zip(now, then, strict=True)]
+
+
 def records(server):
     with contextlib.closing(sqlite3.connect(server.data / "sandboxes.db")) as database:
         tables = ("sandboxes", "templates", "secrets", "losses", "jobs", "layers")
@@ -97,7 +102,7 @@ def upgraded(workspace, ca_directory):
             assert server.process.wait(120) == -signal.SIGKILL and server.fired(point)
             assert records(server) == before
         server.launch("--cache-dir", old / "cache", cwd=old)
-        assert server.process.wait(120) == 1 and "has format '2'" in server.log.read_text()
+        assert server.process.wait(120) == 1 and "has format '3'" in server.log.read_text()
 
         yield server.start(), stored
         assert "Traceback" not in server.log.read_text()
@@ -105,7 +110,12 @@ def upgraded(workspace, ca_directory):
 
 def test_every_record_and_key_reads_as_it_did(upgraded):
     server, stored = upgraded
-    assert read_everything(server, stored) == stored.answers and all(stored.answers.values())
+    answers = read_everything(server, stored)
+    for path in ("/operator/teams", "/operator/keys"):
+        answers[path] = without_new_fields(answers[path], stored.answers[path])
+    assert answers == stored.answers and all(stored.answers.values())
+    assert server.get(f"/sandboxes/{stored.paused.sandbox_id}/history")["state"] == "paused"
+    assert len(server.get("/templates/built/tags/groups")["tags"]) == 2
     assert (server.api_key, server.operator_key) == stored.keys
     assert (
         server.request("GET", "/secrets", headers={"X-API-Key": stored.revoked_key}).status_code

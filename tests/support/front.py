@@ -20,7 +20,7 @@ from e2b_compat.server.router import Router
 from e2b_compat.services.bundle import Services
 from e2b_compat.services.credentials import Credentials
 from e2b_compat.services.gaps import Gaps
-from engine import NotFound, SandboxStatus, State
+from engine import Limits, NotFound, SandboxStatus, State
 from engine.guest import client
 from engine.sandboxes.events import EventLog
 from engine.util.nonblocking import connect
@@ -46,13 +46,15 @@ class Engine:
     async def add_notes(self, _notes):
         pass
 
+    add_processes = add_notes
+
     def events(self, after):
         return EventLog().after(after)
 
 
 async def serve(home, guest_port):
     client.connect = lambda sock, *_: connect(sock, "127.0.0.1", guest_port)
-    teams = SimpleNamespace(limits={"a": None, "b": None})
+    teams = SimpleNamespace(limits={"a": Limits(), "b": Limits()})
     services = Services(Engine(), CREDENTIALS, None, "a.test", teams, Gaps(), mock.Mock(), None)
     sock = socket.create_server(("127.0.0.1", 0))
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**16)

@@ -74,11 +74,14 @@ class Internet(contextlib.ExitStack):
         self._workspace, self.closing = workspace, threading.Event()
         self._captures, self._capturing = [], threading.Lock()
         self._syns, self._other_packets = [], []
+        self.released = threading.Event()
         self.reset()
 
     def reset(self):
         self.zone, self.files, self.resolver_mood = dict(ZONE), {}, None
         self.redirects = {}
+        self.released.set()
+        self.released = threading.Event()  # Requests for /stall wait for this.
         self._collect_packets()
         self._syns, self._other_packets = [], []
         self.queries, self.hellos, self.requests = [], [], []
@@ -136,6 +139,7 @@ class Internet(contextlib.ExitStack):
             self._listen(port, self._serve_http)
         self._capture("lo", lambda address, port: port in (80, 443) or address != "127.0.0.1")
         self.callback(self.closing.set)
+        self.callback(lambda: self.released.set())
         return self
 
     def _loop(self, sock, step):
@@ -322,6 +326,9 @@ class Origin(http.server.BaseHTTPRequestHandler):
             self.reply(b"", 307, Location=internet.redirects[path])
         elif path == "/redirect":
             self.reply(b"", 302, Location="https://sibling.test/landed")
+        elif path == "/stall":
+            internet.released.wait(600)
+            self.reply(b"")
         elif path == "/echo":
             self.wfile.write(
                 b"HTTP/1.1 200 %s\r\nX-Echo: %s\r\nTransfer-Encoding: chunked\r\n\r\n" % (key, key)

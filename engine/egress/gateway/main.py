@@ -12,11 +12,22 @@ import dns.rdata
 import uvloop
 
 from engine.egress import messages
-from engine.egress.gateway import leaves
+from engine.egress.gateway import leaves, posting
 from engine.egress.gateway.listeners import Listeners
 from engine.egress.gateway.tenant import Tenant
-from engine.egress.messages import Applied, Attach, Audit, Decision, Detach, Site, Update
+from engine.egress.messages import (
+    Applied,
+    Attach,
+    Audit,
+    Decision,
+    Detach,
+    Post,
+    Posted,
+    Site,
+    Update,
+)
 from engine.host.confinement import give_up_rights
+from engine.util.tasks import Tasks
 
 _MAX_UNSENT_BYTES = 1024 * 1024
 
@@ -39,6 +50,10 @@ async def _serve(control: socket.socket, descriptors: socket.socket) -> None:
             writer.write(messages.encode(Audit(key, decision)))
         return has_room
 
+    async def answer(request: Post) -> None:
+        writer.write(messages.encode(Posted(request.number, await posting.post(request, site))))
+
+    posts = Tasks()
     with contextlib.suppress(EOFError):
         while True:
             match await messages.receive(reader, messages.COMMANDS):
@@ -57,6 +72,9 @@ async def _serve(control: socket.socket, descriptors: socket.socket) -> None:
                 case Update(key, plan) if key in attached and plan != attached[key].tenant.plan:
                     attached[key].tenant.adopt(plan, site)
                     await attached[key].cut_revoked()
+                case Post() as request:
+                    posts.spawn(answer(request))
+                    continue
                 case Detach(key) if key in attached:
                     await attached.pop(key).close()
             writer.write(messages.encode(Applied()))

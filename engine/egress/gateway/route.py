@@ -1,6 +1,7 @@
 """Tracks where one connection is going, and whether the policy still allows it."""
 
 import asyncio
+import contextlib
 import socket
 import time
 from typing import Literal
@@ -89,3 +90,12 @@ async def _connect(address: str, port: int, timeout_s: float) -> socket.socket:
         sock.close()
         raise
     return sock
+
+
+async def dial_first(addresses: list[str], port: int) -> socket.socket:
+    """Connect to the first of these addresses that answers. The caller has vetted them."""
+    *earlier, last = addresses[:_MAX_DIALS]
+    for address in earlier:
+        with contextlib.suppress(OSError):
+            return await _connect(address, port, _DIAL_TIMEOUT_S)
+    return await _connect(last, port, _LAST_DIAL_TIMEOUT_S)

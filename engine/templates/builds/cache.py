@@ -92,6 +92,14 @@ class BuildCache:
                 excess -= size
         return at_first - excess
 
+    async def erase(self, owner: str) -> None:
+        async with self._changing:
+            for layer in self._layers.owned_by(owner):
+                await self._layers.delete(layer.id)
+            for path, _ in await asyncio.to_thread(self._list_uploads):
+                if path.stem == owner:
+                    path.unlink(missing_ok=True)
+
     async def size_of(self, owner: str) -> int:
         async with self._changing:
             uploads = await asyncio.to_thread(self._list_uploads)

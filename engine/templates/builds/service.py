@@ -58,6 +58,7 @@ class Builds:
         logs.mkdir(mode=0o700, exist_ok=True)
         self._jobs: dict[str, Job] = {}
         self._slots = asyncio.Semaphore(max(2, (os.cpu_count() or 1) // 2))
+        self._seeing_through: dict[asyncio.Task[None], str] = {}  # With each build's owner.
         self._naming = asyncio.Lock()  # Keeps a template from removal while a new build claims it.
 
     @contextlib.asynccontextmanager
@@ -110,7 +111,9 @@ class Builds:
                 job = self._jobs[record.id] = Job(record)
             if self._tasks.closing:
                 job.cancel(_INTERRUPTED)
-            self._tasks.spawn(self._see_through(job))
+            task = self._tasks.spawn(self._see_through(job))
+            self._seeing_through[task] = owner
+            task.add_done_callback(self._seeing_through.pop)
             return record
 
         return await self._tasks.complete(work())
@@ -200,6 +203,29 @@ class Builds:
             async with self._naming:
                 await self._catalog.delete(owner, text, cancel_builds)
 
+        await self._tasks.complete(work())
+
+    def cancel_all(self, owner: str, reason: str) -> None:
+        for job in self._jobs.values():
+            if job.record.owner == owner:
+                job.cancel(reason)
+
+    async def erase(self, owner: str) -> None:
+        """Delete an owner's templates, snapshots, builds and cache."""
+
+        async def work() -> None:
+            for record in self._records.owned_by(owner):
+                (self._logs / record.id).unlink(missing_ok=True)
+                await self._records.delete(record.id)
+                self._jobs.pop(record.id, None)  # One whose end could not be recorded.
+            await self._cache.erase(owner)
+            self._build_vms.collect_garbage()
+
+        self.cancel_all(owner, "its team was deleted")
+        if unfinished := [task for task, whose in self._seeing_through.items() if whose == owner]:
+            await asyncio.wait(unfinished)
+        for template in self._catalog.templates(owner):
+            await self.delete_template(owner, template.id)
         await self._tasks.complete(work())
 
     def _jobs_of(self, template_id: str) -> list[Job]:

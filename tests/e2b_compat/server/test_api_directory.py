@@ -33,7 +33,7 @@ async def test_a_move_that_is_interrupted_after_any_file_loses_nothing(crashed, 
     with monkeypatch.context() as patch, pytest.raises(InterruptedError):
         patch.setattr(engine, "failpoint", interrupt)
         await prepare(crashed, UID)
-    assert (crashed / "format").read_text() == "2\n"
+    assert (crashed / "format").read_text() == "3\n"
     await prepare(crashed, UID)
     assert {each.name for each in crashed.iterdir()} == {"api", "format"}
     assert {each.stat().st_uid for each in crashed.glob("api/**/*")} == {UID}

@@ -79,7 +79,7 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 async def test_after_a_cancelled_change_the_server_agrees_with_its_database(database, change):
     def state(credentials, teams):
-        return dict(credentials._teams), dict(teams.limits)
+        return credentials.all_keys(), dict(teams.limits)
 
     live = await loaded(database)
     key, before = await live[0].new_api_key("default", ""), state(*live)

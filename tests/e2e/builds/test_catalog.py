@@ -3,11 +3,17 @@ import pytest
 from e2b import (
     AsyncTemplate,
     BuildException,
+    ConnectionConfig,
     SandboxException,
     Template,
     TemplateBuildStatus,
     TemplateException,
 )
+from e2b.api.client.api.tags import get_templates_template_id_tags_groups as tag_groups
+from e2b.api.client.api.tags import (
+    get_templates_template_id_tags_tag_assignments as tag_assignments,
+)
+from e2b.api.client_sync import get_api_client
 
 from tests.support.builds import build, finished, logged, start
 from tests.support.guest import sh
@@ -70,6 +76,16 @@ async def test_templates_are_named_tagged_listed_and_deleted(server):
     assert len(server.request("GET", path).json()["builds"]) == 2
     assert server.request("GET", f"{path}/tags/count").json() == {"total": 2}
     assert server.request("GET", f"{path}/tags/exists?tag=Stable").json()["exists"]
+    client = get_api_client(ConnectionConfig())
+    groups = tag_groups.sync(first.template_id, client=client, assignment_limit=1, tags_limit=1)
+    [stable] = groups.tags
+    assert (stable.tag, stable.has_more) == ("stable", True)
+    [default] = tag_groups.sync("app", client=client, tags_cursor=groups.next_cursor).tags
+    assert default.tag == "default" and not server.get(f"{path}/tags/groups?search=v1")["tags"]
+    newest = tag_assignments.sync("app", "stable", client=client, limit=1)
+    older = tag_assignments.sync("app", "stable", client=client, cursor=newest.next_cursor)
+    builds = [str(each.build_id) for each in newest.data + older.data]
+    assert builds == [second.build_id, first.build_id] and older.next_cursor is None
     logs = server.request("GET", f"{path}/builds/{first.build_id}/logs?direction=backward").json()
     assert logs["logs"][0]["message"].startswith("Build finished")
     assert server.request("GET", "/default-templates").json()[0]["aliases"] == ["base"]

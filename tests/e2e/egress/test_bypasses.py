@@ -17,6 +17,7 @@ from e2b import Sandbox, Secret
 
 from engine.egress.gateway.listeners import MAX_FLOWS
 from engine.egress.gateway.tenant import MAX_WILDCARD_NAMES
+from engine.history.entries import MOST_KEPT, EntryKind
 from engine.store.files import data_ranges
 from engine.vm.machines import gateway_uid, host_name
 from tests.support.egress import CANARY, curl, get, guest, injecting, only, root, send
@@ -557,4 +558,4 @@ def test_a18_one_sandbox_cannot_use_up_the_gateway(server, internet):
     )
     assert {"too_many_names", "audit_limit"} <= server.reasons(greedy) and len(
         server.decisions(greedy)
-    ) <= 2000
+    ) <= MOST_KEPT[EntryKind.DECISION] + 1

@@ -1,0 +1,1 @@
+"""Delivers lifecycle events to the URLs that teams register."""

@@ -1,0 +1,47 @@
+"""Parses the URL of a request that the gateway makes for a team."""
+
+import re
+from ipaddress import IPv4Address
+from typing import NamedTuple
+
+from engine.egress.names import canonical
+from engine.errors import InvalidRequest
+
+MAX_URL_CHARS = 2048
+_URL = re.compile(
+    r"(https?)://([^/?#:@\[\]]+)(?::([0-9]{1,5}))?((?:[/?][!-\"$-~]*)?)(?:#[!-~]*)?",
+    re.ASCII | re.IGNORECASE,
+)
+
+
+class Url(NamedTuple):
+    tls: bool
+    host: str  # A canonical name, or an IPv4 address.
+    port: int
+    target: str
+
+    @property
+    def authority(self) -> str:
+        return self.host if self.port == (443 if self.tls else 80) else f"{self.host}:{self.port}"
+
+    @property
+    def is_address(self) -> bool:
+        return canonical(self.host) is None
+
+
+def parse_url(text: str) -> Url:
+    match = _URL.fullmatch(text) if len(text) <= MAX_URL_CHARS else None
+    try:
+        if match and 0 < int(match[3] or 1) < 65536:
+            tls, host = (
+                match[1].lower() == "https",
+                canonical(match[2]) or str(IPv4Address(match[2])),
+            )
+            target = match[4] if match[4].startswith("/") else f"/{match[4]}"
+            return Url(tls, host, int(match[3] or (443 if tls else 80)), target)
+    except ValueError:
+        pass
+    raise InvalidRequest(
+        f"the URL must be http(s)://HOST[:PORT][/PATH], in at most {MAX_URL_CHARS} ASCII "
+        "characters with no spaces and no user name; the host is a name or an IPv4 address"
+    )

@@ -1,0 +1,1 @@
+"""What happened to each sandbox, kept after it has ended."""
