@@ -96,6 +96,7 @@ def _headers(path: str, opened: wire.Opened) -> dict[str, str]:
         else f"inline; filename*=utf-8''{encoded}",
         "last-modified": email.utils.formatdate(opened.modified_ns / 1e9, usegmt=True),
         "accept-ranges": "bytes",
+        "vary": "Origin",  # A copy that was cached for an <img> has no CORS headers.
     }
 
 

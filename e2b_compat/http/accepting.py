@@ -6,6 +6,7 @@ import socket
 import ssl
 from collections.abc import Callable
 
+from e2b_compat.http import plaintext
 from engine import Tasks, buffers
 
 _HANDSHAKE_BYTES = 128 * 1024
@@ -28,9 +29,12 @@ async def accept(
         account = buffers.Account(ledger, _HANDSHAKE_BYTES, task.cancel)
         with contextlib.closing(account), contextlib.suppress(OSError):
             ledger.make_room()
-            await loop.connect_accepted_socket(
-                new_connection, sock, ssl=tls, ssl_handshake_timeout=timeout_s
-            )
+            deadline = loop.time() + timeout_s
+            if await _await_tls(sock, deadline):
+                left_s = max(deadline - loop.time(), 0.001)
+                await loop.connect_accepted_socket(
+                    new_connection, sock, ssl=tls, ssl_handshake_timeout=left_s
+                )
 
     try:
         while True:
@@ -45,3 +49,15 @@ async def accept(
     finally:
         for handshake in handshakes:
             handshake.cancel()
+
+
+async def _await_tls(sock: socket.socket, deadline: float) -> bool:
+    """Say whether the client has begun TLS. In every other case, the socket is closed."""
+    with contextlib.ExitStack() as closing:
+        closing.enter_context(sock)
+        async with asyncio.timeout_at(deadline):
+            if await plaintext.speaks_plain_http(sock):
+                await plaintext.redirect(sock)
+                return False
+        closing.pop_all()
+        return True

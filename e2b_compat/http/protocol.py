@@ -108,7 +108,8 @@ class HttpConnection(H11Protocol):
         self.account.close()
         self.app = self._app
         if self.cycle:
-            cast(Scope, self.cycle.scope).pop("connection", None)
+            for key in ("connection", "send"):
+                cast(Scope, self.cycle.scope).pop(key, None)
 
     def send_400_response(self, msg: str) -> None:
         self._writes.flush()
@@ -160,7 +161,7 @@ class HttpConnection(H11Protocol):
             _log.exception("%s %r failed", scope["method"], scope["path"])
             if not cycle.response_started:
                 await ApiError(500, "internal error; see the server's log").response()(
-                    scope, receive, send
+                    scope, receive, scope.get("send", send)
                 )
         if not cycle.response_complete:
             # Closed mid-body, so that the client cannot take what it has for the whole.

@@ -12,6 +12,7 @@ from e2b_compat.control.app import ControlPlane
 from e2b_compat.envd_api.app import serve_envd
 from e2b_compat.envd_api.envelopes import MAX_MESSAGE_BYTES
 from e2b_compat.http.budget import Budget, Claim
+from e2b_compat.http.cors import open_to_pages
 from e2b_compat.http.errors import ApiError, as_api_error, sandbox_not_found
 from e2b_compat.http.protocol import charge_to
 from e2b_compat.proxy.forward import serve_port
@@ -33,15 +34,15 @@ class Router:
         self._free_slots = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
         self._requests = collections.defaultdict[str, int](int)
         self._messages = Budget(each=4 * MAX_MESSAGE_BYTES, in_all=16 * MAX_MESSAGE_BYTES)
+        self._for_pages = open_to_pages(self._route)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        from_page = b"origin" in dict(scope["headers"]) and _is_open_to_pages(Request(scope))
+        await (self._for_pages if from_page else self._route)(scope, receive, send)
+
+    async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        headers = request.headers
-        if named := _SANDBOX_HOST.fullmatch(headers.get("host", "").lower()):
-            text = f"{named[1]} {named[2]}"
-        elif "e2b-sandbox-id" in headers and not _is_api_call(request):
-            text = f"{headers.get('e2b-sandbox-port', wire.PORT)} {headers['e2b-sandbox-id']}"
-        else:
+        if (text := _port_and_sandbox(request)) is None:
             await self._control(scope, receive, send)
             return
         target = _TARGET.fullmatch(text)
@@ -80,6 +81,28 @@ class Router:
             self._requests[sandbox_id] -= 1
             if not self._requests[sandbox_id]:
                 del self._requests[sandbox_id]
+
+
+def _port_and_sandbox(request: Request) -> str | None:
+    """Return the two as "<port> <id>", unchecked, or None for a request to the control plane."""
+    headers = request.headers
+    if named := _SANDBOX_HOST.fullmatch(headers.get("host", "").lower()):
+        return f"{named[1]} {named[2]}"
+    if "e2b-sandbox-id" in headers and not _is_api_call(request):
+        return f"{headers.get('e2b-sandbox-port', wire.PORT)} {headers['e2b-sandbox-id']}"
+    return None
+
+
+def _is_open_to_pages(request: Request) -> bool:
+    """A guest's own ports set their own policy, and the operator's routes are for no page."""
+    if (text := _port_and_sandbox(request)) is not None:
+        return text.startswith(f"{wire.PORT} ")
+    path = request.scope["path"]
+    if path == "/metrics":  # envd has one too, and a preflight only names the routing headers.
+        named = request.headers.get("access-control-request-headers", "")
+        is_preflight = "access-control-request-method" in request.headers
+        return request.method == "OPTIONS" and is_preflight and "e2b-sandbox-id" in named.lower()
+    return not path.startswith("/operator/")
 
 
 def _is_api_call(request: Request) -> bool:

@@ -47,6 +47,22 @@ def host(sandbox, port=8000):
     return f"{port}-{sandbox.sandbox_id}"
 
 
+def test_plain_http_is_redirected_and_a_port_gets_no_cors_headers(server, sandbox):
+    serve_python(sandbox, WEB_SERVER, 8000)
+    url, page = f"http://{sandbox.get_host(8000)}/a%2Fb?c=%0d%0a", {"Origin": "https://page.test"}
+    with httpx.Client(verify=trusting(), trust_env=False, follow_redirects=True) as client:
+        reply = client.post(url, content=bytes(2**23), headers=page, timeout=120)
+        assert [each.status_code for each in reply.history] == [307]
+        assert (reply.json()["path"], reply.json()["size"]) == ("/a%2Fb?c=%0d%0a", 2**23)
+        preflight = client.options(url, headers=page | {"Access-Control-Request-Method": "PUT"})
+        assert preflight.status_code == 501  # The guest's own answer.
+    routing = {"E2b-Sandbox-Id": sandbox.sandbox_id, "E2b-Sandbox-Port": "8000"}
+    routed = server.request("GET", "/", headers=page | routing)
+    assert routed.json()["origin"] == page["Origin"]
+    for each in (reply, preflight, routed):
+        assert not [name for name in each.headers if name.startswith(("access-control", "vary"))]
+
+
 def test_requests_pass_unchanged_but_for_our_secrets(server, sandbox):
     serve_python(sandbox, WEB_SERVER, 8000)
     ours = {
