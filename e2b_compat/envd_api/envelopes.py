@@ -1,4 +1,4 @@
-"""The framing of Connect's streams, with no I/O: a flag byte, a four-byte length, then JSON."""
+"""The framing of Connect's streams, with no I/O: a flag byte, a 4-byte length, a message."""
 
 import struct
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import msgspec
 
 MAX_MESSAGE_BYTES = 16 * 1024 * 1024
-MESSAGE, END = 0, 2
+MESSAGE, COMPRESSED, END = 0, 1, 2
 _HEADER = struct.Struct(">BI")
 
 
@@ -16,8 +16,15 @@ class RpcError(Exception):
         self.code = code
 
 
+def too_large() -> RpcError:
+    return RpcError("invalid_argument", f"a message is over the limit of {MAX_MESSAGE_BYTES} bytes")
+
+
 def envelope(message: object, flag: int = MESSAGE) -> bytes:
-    payload = msgspec.json.encode(message)
+    return wrap(msgspec.json.encode(message), flag)
+
+
+def wrap(payload: bytes, flag: int = MESSAGE) -> bytes:
     return _HEADER.pack(flag, len(payload)) + payload
 
 
@@ -26,8 +33,10 @@ def envelope_length(start: bytearray) -> int:
 
 
 class EnvelopeReader:
-    def __init__(self) -> None:
+    def __init__(self, *, allow_compressed: bool = False) -> None:
         self._buffer = bytearray()
+        self._flags = (MESSAGE, COMPRESSED) if allow_compressed else (MESSAGE,)
+        self.compressed = False  # Whether the message that was yielded last is.
 
     @property
     def awaited(self) -> int | None:
@@ -44,17 +53,14 @@ class EnvelopeReader:
         self._buffer += data
         while len(self._buffer) >= _HEADER.size:
             flag, length = _HEADER.unpack_from(self._buffer)
-            if flag != MESSAGE:
-                raise RpcError(
-                    "invalid_argument", f"unsupported envelope flags {flag}; send plain JSON"
-                )
+            if flag not in self._flags:
+                raise RpcError("invalid_argument", f"unsupported envelope flags {flag}")
             if length > MAX_MESSAGE_BYTES:
-                raise RpcError(
-                    "invalid_argument", f"a message is over the limit of {MAX_MESSAGE_BYTES} bytes"
-                )
+                raise too_large()
             end = _HEADER.size + length
             if len(self._buffer) < end:
                 return
+            self.compressed = flag == COMPRESSED
             # Not stored in a variable, so that only the caller holds the message.
             yield self._pop(end)
 

@@ -269,7 +269,7 @@ def test_raw_rpc_calls_get_keepalives_tags_and_the_right_error_codes(server, san
     assert unary("SendInput", json={"process": {"pid": -1}})["code"] == "invalid_argument"
     assert (
         "content type"
-        in unary("List", content=b"", headers={"Content-Type": "application/proto"})["message"]
+        in unary("List", content=b"", headers={"Content-Type": "text/plain"})["message"]
     )
     cut = server.envd(sandbox, "POST", "/process.Process/Start", STREAM, content=start[:-1])
     assert b"middle of a message" in cut.content
