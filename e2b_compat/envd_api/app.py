@@ -6,12 +6,13 @@ from starlette.types import Send
 
 from e2b_compat.envd_api import filesystem, process
 from e2b_compat.envd_api.access import authorize
+from e2b_compat.envd_api.compose import compose
 from e2b_compat.envd_api.download import download
 from e2b_compat.envd_api.envelopes import RpcError
 from e2b_compat.envd_api.rpc import Rpc, StreamMethod, answer_stream, answer_unary
 from e2b_compat.envd_api.upload import upload
 from e2b_compat.http.bodies import JsonResponse
-from e2b_compat.http.errors import ApiError, sandbox_not_found
+from e2b_compat.http.errors import ApiError, Unsupported, sandbox_not_found
 from e2b_compat.services.bundle import Services
 from e2b_compat.services.reach import Target, reach, require_reachable
 from engine import GuestUnavailable
@@ -22,6 +23,7 @@ _READS = {
     ("POST", "/filesystem.Filesystem/Stat"),
     ("POST", "/filesystem.Filesystem/ListDir"),
 }
+_ORCHESTRATOR_PATHS = {"/init", "/freeze", "/unfreeze", "/collapse", "/fsfreeze", "/fsthaw"}
 
 
 async def serve_envd(services: Services, sandbox: Target, request: Request, send: Send) -> None:
@@ -29,11 +31,17 @@ async def serve_envd(services: Services, sandbox: Target, request: Request, send
     require_reachable(services, sandbox)
     if route != ("GET", "/health") or sandbox.paused:  # Only the token's holder may wake it.
         authorize(request, services.credentials.access_token(sandbox.id))
+    if request.method == "POST" and route[1] in _ORCHESTRATOR_PATHS:
+        refusal = Unsupported("Control of envd by an orchestrator")
+        owner = sandbox.record.owner
+        services.gaps.note(owner, "refused feature", refusal.feature, request.headers)
+        raise refusal
     guest = await reach(services, sandbox, reading=route in _READS)
 
     service, _, name = request.scope["path"].rpartition("/")
     if request.method == "POST" and service in _SERVICES:
-        method, rpc = _SERVICES[service].get(name, _unimplemented), Rpc(request, sandbox, guest)
+        method = _SERVICES[service].get(name, _unimplemented)
+        rpc = Rpc(request, sandbox, guest, services.guests)
         if method is _unimplemented:
             _note_unknown(services, sandbox, request)
         if isinstance(method, StreamMethod):
@@ -47,6 +55,8 @@ async def serve_envd(services: Services, sandbox: Target, request: Request, send
             return
         if route == ("POST", "/files"):
             response: Response = JsonResponse(await upload(guest, request))
+        elif route == ("POST", "/files/compose"):
+            response = JsonResponse(await compose(guest, request))
         else:
             response = await _answer_from_host(services, sandbox, request)
     except GuestUnavailable:

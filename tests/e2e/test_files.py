@@ -218,3 +218,60 @@ async def test_recursive_watches_report_relative_paths(sandbox):
     sh(sandbox, "touch w/c/b/later")
     await both_report("a", "a/b", "a/b/file", "c", "c/b/later")
     await streaming.stop()
+
+
+def test_files_are_composed_whole_or_not_at_all(server, sandbox):
+    def compose(sources, destination="whole", **more):
+        body = {"source_paths": sources, "destination": destination, **more}
+        return server.envd(sandbox, "POST", "/files/compose", json=body)
+
+    def names(directory):
+        return sh(sandbox, f"ls -A {directory}").split()
+
+    parts = {"a": random.Random(1).randbytes(3 * 2**20), "empty": b"", "b": b"end", "whole": b"old"}
+    sandbox.files.write_files([{"path": name, "data": data} for name, data in parts.items()])
+    small = "mkdir /small; mount -t tmpfs -o size=1m small /small; echo old > /small/whole"
+    sh(
+        sandbox,
+        f"{small}; cd /home/user; mkdir dir; ln -s gone dangling; ln -s . here",
+        user="root",
+    )
+    before = names("~")
+    for reply, status, words in [
+        (compose([]), 400, "must not be empty"),
+        (compose("a"), 400, "invalid request"),
+        (compose(["a"], ""), 400, "destination is required"),
+        (compose(["a"], "~other/x"), 400, "another user's home"),
+        (compose(["a", "~/whole"]), 400, "same as destination"),
+        (compose(["new"], "new"), 400, "same as destination"),
+        (compose(["a", "dir"]), 400, "not a regular file: dir"),
+        (compose(["a", "/dev/zero"]), 400, "not a regular file"),
+        (compose(["a"], username="nobody2"), 401, "invalid username"),
+        (compose(["a", "gone"]), 404, "not found: gone"),
+        (compose(["a", "dangling"]), 404, "not found: dangling"),
+        (compose(["b"], "dir"), 500, "is a directory"),
+        (compose(["b", "/proc/self/mem"]), 500, "input/output error"),
+        (compose(["b", "a"], "/small/whole"), 507, "no space"),
+    ]:
+        assert reply.status_code == status and words in reply.json()["message"], reply.text
+    assert names("~") == before and names("/small") == ["whole"]
+    assert sh(sandbox, "cat /small/whole whole") == "old\nold"
+
+    done = compose(["a", "empty", "~/b", "b"])
+    assert done.json() == {"name": "whole", "type": "file", "path": "/home/user/whole"}
+    assert set(before) - set(names("~")) == {"a", "empty", "b"}
+    assert compose(["here/whole"]).status_code == 200  # Its own source, by another path.
+    assert sandbox.files.read("whole", "bytes") == parts["a"] + b"endend"
+    assert sandbox.files.get_info("whole").owner == "user"
+    assert compose(["/small/whole"], "new/x", username="root").json()["path"] == "/root/new/x"
+    assert sandbox.files.get_info("/root/new/x").owner == "root" and not names("/small")
+
+    sh(sandbox, "truncate -s 8G huge")
+    before, body = names("~"), b'{"source_paths": ["huge"], "destination": "whole"}'
+    head = f"POST /files/compose HTTP/1.1\r\nhost: {sandbox.get_host(49983)}\r\n"
+    head += f"x-access-token: {server.token(sandbox)}\r\ncontent-length: {len(body)}\r\n\r\n"
+    with server.tls_socket() as leaving:
+        leaving.sendall(head.encode() + body)
+        eventually(lambda: names("~") != before)
+    eventually(lambda: names("~") == before)
+    assert sandbox.files.get_info("whole").size == len(parts["a"]) + 6
