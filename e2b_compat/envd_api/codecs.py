@@ -49,8 +49,8 @@ class ProtobufCodec:
         schema = _methods()[self._path].input
         try:
             buffers.note("request", decoded_size(data, schema))
-            message = schema.type.from_binary(data, ignore_unknown_fields=True)
-            return msgspec.convert(message_to_json_value(message), kind, strict=False)
+            value = message_to_json_value(schema.type.from_binary(data, ignore_unknown_fields=True))
+            return msgspec.convert(value, kind, strict=False)
         except (ValueError, msgspec.ValidationError) as error:
             raise RpcError("invalid_argument", f"invalid request: {str(error)[:500]}") from None
 

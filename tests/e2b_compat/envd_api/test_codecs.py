@@ -16,6 +16,7 @@ from e2b_compat.envd_api.envelopes import MAX_MESSAGE_BYTES, RpcError
 from e2b_compat.envd_api.field_limits import MAX_FIELDS
 from e2b_compat.envd_api.process import ProcessRequest, StartRequest, StreamInputRequest
 from e2b_compat.http.budget import Budget, Claim
+from tests.e2b_compat.http.test_memory import STALLS, Front, rpc
 from tests.support.assets import REPOSITORY
 
 KINDS = {"Start": StartRequest, "StreamInput": StreamInputRequest, "SendSignal": ProcessRequest}
@@ -124,3 +125,17 @@ async def test_a_message_takes_room_for_its_inflated_size_and_cannot_lie_about_i
             await inflate(packed[:-4] + b"\1\0\0\0", claim)
         with pytest.raises(RpcError, match="over the limit"):
             await inflate(gzip.compress(bytes(MAX_MESSAGE_BYTES + 1)), claim)
+
+
+async def test_small_gzipped_requests_cannot_outgrow_their_sandboxs_room(tmp_path):
+    message = field(1, bytes([8, STALLS])) + field(2, field(1, bytes(MAX_MESSAGE_BYTES - 100)))
+    body, front = gzip.compress(message), Front()
+    await front.start(tmp_path)
+    try:
+        for _ in range(20):
+            kind = "application/proto\r\ncontent-encoding: gzip"
+            await front.send(rpc("SendInput", len(body), kind), body)
+        await front.settle()
+        assert front.calls == 4 and front.growth_mib() < 64 + 128
+    finally:
+        await front.stop()
