@@ -20,7 +20,6 @@ quick: lint
 	$(SEALED) $(PYTEST) --numprocesses 2 --dist loadfile -m 'quick or not (vm or soak)' $(ARGS)
 
 soak: test-setup
-	@scripts/setup soak
 	$(SEALED) --soak $(PYTEST) -m soak -s $(ARGS)
 
 test-host: test-setup

@@ -99,6 +99,7 @@ from engine.util import buffering as buffers
 from engine.util.certificates import issue_certificate, make_ca, public_part
 from engine.util.failpoints import failpoint
 from engine.util.hop_by_hop import Headers, end_to_end
+from engine.util.nonblocking import readable
 from engine.util.tasks import Tasks, keep_running, watched
 from engine.vm.bare import BareHost, BareVm, add_paused_records
 from engine.vm.drivers.selection import Backend, choose_backend
@@ -239,6 +240,7 @@ __all__ = [
     "public_part",
     "raise_format",
     "read_or_make_key",
+    "readable",
     "serve_calls",
     "snapshot_place",
     "sync",

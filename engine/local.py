@@ -1,10 +1,12 @@
 """The engine of this process: its parts, and `EngineApi` on top of them."""
 
 import contextlib
+import functools
 import heapq
 import itertools
 import socket
-from collections.abc import AsyncGenerator, AsyncIterable, Iterable
+import time
+from collections.abc import AsyncGenerator, AsyncIterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,8 +20,7 @@ from engine.egress.supervisor import Gateway
 from engine.egress.validation import make_egress
 from engine.egress.vault import Vault
 from engine.errors import Failure, GuestUnavailable, InvalidRequest, NotFound
-from engine.history import events
-from engine.history.entries import EntryKind, Process, pair_processes
+from engine.history.entries import Process
 from engine.history.events import EventQuery, SandboxHistory
 from engine.history.metering import Activity, Period, PeriodUse, Totals
 from engine.history.service import History
@@ -41,6 +42,7 @@ from engine.records import (
     Template,
 )
 from engine.sandboxes.events import Event
+from engine.sandboxes.histories import Histories
 from engine.sandboxes.index import SandboxIndex
 from engine.sandboxes.owners import Owners
 from engine.sandboxes.quotas import DiskUse, Limits, Quotas
@@ -55,7 +57,6 @@ from engine.templates.catalog import Catalog, Reference, Tagged, checked_tags
 from engine.templates.sharing import Sharing
 
 _MISSING: Any = None
-_DROPPED = "some entries were dropped, since the history is limited in size"
 
 
 @dataclass(frozen=True)
@@ -201,35 +202,19 @@ class LocalEngine(Engine):
         return self.sandboxes.variables(await self.sandboxes.load(owner, sandbox_id))
 
     async def logs(self, owner: str, sandbox_id: str) -> list[LogEntry]:
-        entries, dropped = await self._entries(owner, sandbox_id, EntryKind.LOG)
-        entries.sort(key=lambda entry: entry.time)  # Notes arrive a little late.
-        if dropped:
-            moment = entries[-1].time if entries else 0
-            entries.append(LogEntry(moment, "warn", _DROPPED.capitalize()))
-        return entries
+        return await self._histories.logs(owner, sandbox_id)
 
     async def samples(self, owner: str, sandbox_id: str) -> list[Sample]:
-        return (await self._entries(owner, sandbox_id, EntryKind.SAMPLE))[0]
+        return await self._histories.samples(owner, sandbox_id)
 
     async def decisions(self, owner: str, sandbox_id: str) -> list[Decision]:
-        entries, dropped = await self._entries(owner, sandbox_id, EntryKind.DECISION)
-        if dropped:
-            moment = entries[-1].time if entries else 0
-            entries.append(Decision(moment, "dropped", False, "audit_limit", detail=_DROPPED))
-        return entries
+        return await self._histories.decisions(owner, sandbox_id)
 
     async def processes(self, owner: str, sandbox_id: str) -> list[Process]:
-        return pair_processes((await self._entries(owner, sandbox_id, EntryKind.PROCESS))[0])
+        return await self._histories.processes(owner, sandbox_id)
 
     async def history(self, owner: str, sandbox_id: str) -> SandboxHistory:
-        try:
-            record = (await self.sandboxes.load(owner, sandbox_id)).record
-        except NotFound:
-            if (kept := await self._history.of(owner, sandbox_id)) and kept.latest.kind == "killed":
-                return kept
-            raise
-        now, kept = events.describe(record, "updated"), await self._history.of(owner, sandbox_id)
-        return (kept or SandboxHistory(now.sandbox, None, now.event))._replace(latest=now.event)
+        return await self._histories.of(owner, sandbox_id)
 
     async def ended(
         self, owner: str, metadata: dict[str, str], after: Place | None, limit: int
@@ -280,17 +265,14 @@ class LocalEngine(Engine):
 
     async def add_notes(self, notes: list[api.Note]) -> None:
         for sandbox_id, moment, level, message in notes:
-            if sandbox := self._index.in_memory(sandbox_id):
-                (sandbox.note if level == "info" else sandbox.log)(message, level, moment)
-            else:  # Notes arrive a little late, so it may have ended.
-                self._history.recorder.add(sandbox_id, LogEntry(moment, level, message))
+            if level != "info" and (sandbox := self._index.in_memory(sandbox_id)):
+                sandbox.log(message, level, moment)
+            else:
+                self._histories.add(sandbox_id, LogEntry(moment or time.time(), level, message))
 
     async def add_processes(self, notes: list[api.ProcessNote]) -> None:
         for sandbox_id, entry in notes:
-            if sandbox := self._index.in_memory(sandbox_id):
-                sandbox.remember(entry)
-            else:
-                self._history.recorder.add(sandbox_id, entry)
+            self._histories.add(sandbox_id, entry)
 
     def events(self, after: int) -> AsyncGenerator[Event]:
         return self._index.events.after(after)
@@ -456,21 +438,9 @@ class LocalEngine(Engine):
     async def free_mib(self) -> int:
         return self.quotas.free_mib()
 
-    async def _entries(
-        self, owner: str, sandbox_id: str, kind: EntryKind
-    ) -> tuple[list[Any], bool]:
-        """Return entries from the history, or from memory if the history lacks the sandbox."""
-        if self._history.recorder.enabled and (
-            kept := await self._history.entries(owner, sandbox_id, kind)
-        ):
-            return kept
-        sandbox = await self.sandboxes.load(owner, sandbox_id)
-        newest: dict[EntryKind, Iterable[Any]] = {
-            EntryKind.LOG: sandbox.logs,
-            EntryKind.SAMPLE: sandbox.samples,
-            EntryKind.DECISION: sandbox.decisions,
-        }
-        return list(newest.get(kind, ())), False
+    @functools.cached_property
+    def _histories(self) -> Histories:
+        return Histories(self.sandboxes, self._index, self._history)
 
     def _status(self, record: SandboxRecord) -> SandboxStatus:
         as_of, live = self._index.events.last, self._index.in_memory(record.id)

@@ -87,6 +87,8 @@ def _methods() -> "dict[str, DescMethod]":
     assert sdk and sdk.origin
     for name in ("process", "filesystem"):
         path = Path(sdk.origin).parent / "envd" / name / f"{name}_pb.py"
+        if not path.exists():
+            raise RpcError("unimplemented", "protobuf needs a newer e2b package on the server")
         spec = importlib.util.spec_from_file_location(f"{name}_pb", path)
         assert spec and spec.loader
         module = importlib.util.module_from_spec(spec)

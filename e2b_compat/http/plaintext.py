@@ -9,6 +9,8 @@ import socket
 
 import h11
 
+from engine import readable
+
 MAX_HEAD_BYTES = 64 * 1024
 _MAX_DISCARDED_BYTES = 64 * 1024 * 1024
 _READ_BYTES = 16 * 1024
@@ -18,17 +20,11 @@ _ADVICE = b"this port speaks only HTTPS\n"
 
 async def speaks_plain_http(sock: socket.socket) -> bool:
     """Wait for a new connection's first byte, and leave it unread."""
-    loop = asyncio.get_running_loop()
     while True:
         try:
             return sock.recv(1, socket.MSG_PEEK).isalpha()  # TLS begins with the byte 22.
         except BlockingIOError:
-            arrived = asyncio.Event()
-        loop.add_reader(sock.fileno(), arrived.set)
-        try:
-            await arrived.wait()
-        finally:
-            loop.remove_reader(sock.fileno())
+            await readable(sock)
 
 
 async def redirect(sock: socket.socket) -> None:

@@ -24,6 +24,8 @@ MIGRATIONS = (
     CREATE INDEX ends_by_owner ON sandboxes (owner, ended_at, id) WHERE ended_at NOTNULL;
     CREATE INDEX ends_by_age ON sandboxes (ended_at) WHERE ended_at NOTNULL;
     CREATE INDEX sandboxes_by_size ON sandboxes (owner, bytes);
+    CREATE INDEX ends_with_entries ON sandboxes (owner, ended_at)
+        WHERE ended_at NOTNULL AND bytes > 0;
     -- Apart from the above, since metadata can be large and that row changes often.
     CREATE TABLE summaries (key INTEGER PRIMARY KEY, summary TEXT NOT NULL);
 
@@ -40,8 +42,9 @@ MIGRATIONS = (
         sandbox INTEGER, kind INTEGER, number INTEGER, tier INTEGER NOT NULL, time REAL NOT NULL,
         entry TEXT NOT NULL, PRIMARY KEY (sandbox, kind, number)) WITHOUT ROWID;
     CREATE INDEX entries_by_age ON entries (tier, time);
-    -- Roughly how much of the file each owner takes.
-    CREATE TABLE shares (owner TEXT PRIMARY KEY, bytes INTEGER NOT NULL) WITHOUT ROWID;
+    -- Roughly how much of the file each owner takes, and how much of that is entries.
+    CREATE TABLE shares (
+        owner TEXT PRIMARY KEY, bytes INTEGER NOT NULL, entry_bytes INTEGER NOT NULL) WITHOUT ROWID;
 
     CREATE TABLE runs (
         sandbox INTEGER PRIMARY KEY, owner TEXT NOT NULL, vcpus INTEGER NOT NULL,

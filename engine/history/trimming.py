@@ -1,6 +1,8 @@
 """Keeps the history within its age and its size. All calls here block, and do a bounded amount."""
 
+import functools
 import logging
+import time
 from collections.abc import Mapping
 from sqlite3 import Connection
 
@@ -13,24 +15,28 @@ ENTRY_SIZE = "length(CAST(entry AS BLOB)) + 50"
 # Tier 0 is kept for the whole retention. The others hold the samples that are thinned out.
 _THINNED_AFTER_S = {1: 24 * 3600, 2: 3600}
 _ROWS, _SANDBOXES = 5000, 100
+_FLOOD_BYTES = 512 * 1024  # A week of samples takes less.
+# With fewer entries than this, an owner gives up old events, or new sandboxes would get no logs.
+_LEAST_ENTRY_SHARE = 0.25
 _ALL_KINDS = sum(1 << kind for kind in EntryKind)
 _log = logging.getLogger(__name__)
 
 
-def tier_of_sample(previous_time: float, time: float) -> int:
+def tier_of_sample(previous: float, moment: float) -> int:
     """The first sample of each quarter of an hour lasts longest, then the first of each minute."""
-    return next((tier for tier, s in enumerate((900, 60)) if previous_time // s != time // s), 2)
+    return next((tier for tier, s in enumerate((900, 60)) if previous // s != moment // s), 2)
 
 
-def charge(db: Connection, owner: str, size: float) -> None:
-    sql = "INSERT INTO shares VALUES (?1, ?2) ON CONFLICT DO UPDATE SET bytes = bytes + ?2"
-    db.execute(sql, (owner, size))
+def charge(db: Connection, owner: str, size: float, of_entries: float = 0) -> None:
+    sql = """INSERT INTO shares VALUES (?1, ?2, ?3)
+        ON CONFLICT DO UPDATE SET bytes = bytes + ?2, entry_bytes = entry_bytes + ?3"""
+    db.execute(sql, (owner, size, of_entries))
 
 
 def charge_sandbox(db: Connection, key: int, size: float) -> None:
     sql = "UPDATE sandboxes SET bytes = bytes + ? WHERE key = ? RETURNING owner"
     for (owner,) in db.execute(sql, (size, key)).fetchall():
-        charge(db, owner, size)
+        charge(db, owner, size, size)
 
 
 def delete_entries(db: Connection, where: str, values: Mapping[str, object]) -> int:
@@ -57,24 +63,18 @@ def expire(db: Connection, now: float, retention_s: float) -> bool:
 def make_room(db: Connection, limit_bytes: int) -> bool:
     """If the history is over its size, delete some of it, and say whether anything went.
 
-    The owner that holds the most pays, first with the entries of its largest sandbox.
+    The owner that holds the most pays, with entries before events.
     """
     size = """SELECT (page_count - freelist_count) * page_size
         FROM pragma_page_count, pragma_freelist_count, pragma_page_size"""
     if db.execute(size).fetchone()[0] <= limit_bytes:
         return False
-    for (owner,) in db.execute("SELECT owner FROM shares ORDER BY bytes DESC").fetchall():
-        largest = "SELECT key FROM sandboxes WHERE owner = ? AND bytes > 0 ORDER BY bytes DESC"
-        if keys := db.execute(f"{largest} LIMIT 1", (owner,)).fetchone():
-            delete_entries(db, "sandbox = :key", {"key": keys[0]})
-            sql = "UPDATE sandboxes SET bytes = 0, trimmed = ? WHERE key = ?"
-            db.execute(sql, (_ALL_KINDS, *keys))
-            return True
-        own = {"owner": owner}
-        if _delete_events(db, "owner = :owner AND kind = 'updated'", own) or _delete_sandboxes(
-            db, "owner = :owner AND ended_at NOTNULL ORDER BY ended_at", own
-        ):
-            _log.warning("The history is full, so team %s loses its oldest events early", owner)
+    shares = "SELECT owner, entry_bytes > bytes * ? FROM shares ORDER BY bytes DESC"
+    for owner, has_spare_entries in db.execute(shares, (_LEAST_ENTRY_SHARE,)).fetchall():
+        steps = (
+            (_drop_entries, _drop_events) if has_spare_entries else (_drop_events, _drop_entries)
+        )
+        if any(step(db, owner) for step in steps):
             return True
     return False
 
@@ -86,6 +86,37 @@ def purge(db: Connection, owner: str) -> bool:
     for table in ("shares", "runs", "totals", "ends", "activity"):
         db.execute(f"DELETE FROM {table} WHERE owner = ?", (owner,))
     return False
+
+
+def _drop_entries(db: Connection, owner: str) -> bool:
+    """Take the entries of a sandbox that floods, or else of those that ended first, or of any."""
+    own = "SELECT key, bytes FROM sandboxes WHERE owner = ? AND bytes > 0"
+    chosen = db.execute(f"{own} ORDER BY bytes DESC LIMIT 1", (owner,)).fetchall()
+    if chosen and chosen[0][1] < _FLOOD_BYTES:
+        oldest = f"{own} AND ended_at NOTNULL ORDER BY ended_at LIMIT {_SANDBOXES}"
+        chosen = db.execute(oldest, (owner,)).fetchall() or chosen
+    freed = 0
+    for key, size in chosen:
+        delete_entries(db, "sandbox = :key", {"key": key})
+        db.execute("UPDATE sandboxes SET bytes = 0, trimmed = ? WHERE key = ?", (_ALL_KINDS, key))
+        if (freed := freed + size) >= _FLOOD_BYTES:
+            break
+    return bool(chosen)
+
+
+def _drop_events(db: Connection, owner: str) -> bool:
+    """Take the oldest updates, which a client can make at will, or else the oldest sandboxes."""
+    own = {"owner": owner}
+    updates = "owner = :owner AND kind = 'updated'"
+    ended = "owner = :owner AND ended_at NOTNULL ORDER BY ended_at"
+    if dropped := bool(_delete_events(db, updates, own)) or _delete_sandboxes(db, ended, own):
+        _warn_once(owner, hour=int(time.monotonic()) // 3600)
+    return dropped
+
+
+@functools.lru_cache
+def _warn_once(owner: str, hour: int) -> None:
+    _log.warning("The history is full, so team %s loses its oldest events early", owner)
 
 
 def _delete_events(db: Connection, where: str, values: Mapping[str, object]) -> int:

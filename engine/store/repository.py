@@ -73,7 +73,7 @@ class Refund(NamedTuple):
 
 
 class Forget(NamedTuple):
-    """Deletes events that the history has taken over."""
+    """Deletes the oldest events, which have these ids, once the history has taken them over."""
 
     event_ids: Sequence[str]
 

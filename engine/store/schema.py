@@ -178,6 +178,6 @@ MIGRATIONS: tuple[Migration, ...] = (
     CREATE TABLE layers (id TEXT PRIMARY KEY, owner TEXT NOT NULL, record TEXT NOT NULL)
     """,
     _add_search_tables,
-    # It is nearly empty, so an index of ids would only make each commit larger.
+    # A queue, which needs no index of its ids.
     "CREATE TABLE events (id TEXT NOT NULL, owner TEXT NOT NULL, record TEXT NOT NULL)",
 )

@@ -143,7 +143,9 @@ def _statement(change: Change) -> Statement:
         case Delete(kind, key):
             return f"DELETE FROM {TABLES[kind]} WHERE id = ?", (key,)
         case Forget(event_ids):
-            return f"DELETE FROM events WHERE id {_IN_LIST}", (as_json(event_ids),)
+            oldest = "rowid IN (SELECT rowid FROM events ORDER BY rowid LIMIT ?2)"
+            sql = f"DELETE FROM events WHERE {oldest} AND id {_IN_LIST}"
+            return sql, (as_json(event_ids), len(event_ids))
         case Charge(owner, key, windows):
             sql = "UPDATE holds SET windows = ? WHERE checkpoint_id = ? AND owner = ?"
             return f"{sql} AND windows IS NULL", (as_json(sorted(set(windows))), key, owner)

@@ -169,6 +169,7 @@ async def test_the_sandbox_of_a_cancelled_create_is_killed(api, shared_server, m
     assert creating.cancel()
     await until(lambda: not shared_server.vms())
     assert await listed(api) == []
+    assert (await api.ended("a", {}, None, 1))[0].latest.cause.reason == "abandoned"
 
 
 async def test_a_secrets_value_goes_in_and_never_comes_out(api):

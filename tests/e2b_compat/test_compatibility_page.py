@@ -88,7 +88,7 @@ def test_every_row_names_a_test_that_runs_or_the_exact_error(heading):
         re.findall(r"(?<!mark\.soak\n)^(?:async )?def (test_\w+)", "".join(sources), re.MULTILINE)
     )
     passing = tests | {name for name in SCENARIOS if not name.startswith("platform.")}
-    product = "".join(path.read_text() for path in REPOSITORY.glob("e2b_compat/control/*.py"))
+    product = "".join(path.read_text() for path in REPOSITORY.glob("e2b_compat/*/*.py"))
     for names, status, evidence in rows(heading):
         cited = re.findall("`(.+?)`", evidence)
         if status in ("Stub", "Refused"):

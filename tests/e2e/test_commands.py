@@ -190,6 +190,8 @@ def test_a_greedy_process_dies_and_the_sandbox_lives(sandbox):
     with pytest.raises(CommandExitException, match=r"(?s)code -1.*ran out of memory") as death:
         greedy.wait()
     assert "out of memory" in death.value.error
+    history = server.get(f"/sandboxes/{sandbox.sandbox_id}/history")
+    assert history["processes"][-1]["outOfMemory"] and "out of memory" in str(history["warnings"])
     assert len(sandbox.commands.list()) == 4
 
 

@@ -122,6 +122,7 @@ def test_a_paused_sandbox_is_deleted_when_its_retention_ends(server):
     assert kept.get_info().paused_expires_at is None
     server.restart(prelude="import time; now = time.time; time.time = lambda: now() + 3601")
     eventually(lambda: list(server.listed()) == [kept.sandbox_id])
+    assert server.get(f"/sandboxes/{expiring.sandbox_id}/history")["endReason"] == "retention"
     server.stop()
 
 

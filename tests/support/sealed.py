@@ -25,5 +25,6 @@ if __name__ == "__main__":
     if command[0] == "--soak":
         del command[0]
         soak_assets.fetch()
+        releases.release(releases.FORMAT_2)
     seal()
     os.execvp(command[0], command)

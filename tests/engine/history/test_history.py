@@ -246,10 +246,23 @@ async def test_at_the_size_limit_the_greediest_pays_and_with_its_events_last(rig
 
     for number in range(300):
         await rig.happen(f"fat{number}", "killed", NOON + number, metadata={"k": "x" * 6000})
+    rig.recorder.add("fat299", line)
     await rig.repeat(trimming.make_room, 2**20)
+    assert await rig.entries("fat299", EntryKind.LOG) == ([line], False)
     assert await rig.history.of("a", "fat299") and not await rig.history.of("a", "fat0")
     assert await rig.kinds("b") == ["created", "updated", "killed"]
     assert len((await rig.entries("quiet", EntryKind.LOG, "b"))[0]) == 100
+
+
+async def test_at_the_size_limit_the_entries_of_the_sandboxes_that_ended_first_go_first(rig):
+    for number in range(30):
+        await rig.happen(str(number), "killed", NOON + number)
+        for _ in range(100 + number):
+            rig.recorder.add(str(number), LogEntry(NOON, "info", "x" * 500))
+    await rig.repeat(trimming.make_room, 2**20 * 3 // 2)
+    dropped = [(await rig.entries(str(number), EntryKind.LOG))[1] for number in range(30)]
+    assert dropped == sorted(dropped, reverse=True) and dropped[0] and not dropped[-1]
+    assert await rig.count("events") == 30
 
 
 async def test_a_purge_leaves_only_an_owners_usage(rig):
