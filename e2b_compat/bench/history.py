@@ -12,7 +12,7 @@ from e2b_compat.bench.rig import Rig, Timings, timed
 
 MANY, FEW = 1_000_000, 10_000
 _PAGE, _REQUESTS, _PAGE_ROUNDS = 100, 60, 3
-_COMMANDS, _CREATES, _CPU_ROUNDS = 80, 12, 9
+_COMMANDS, _CREATES, _CPU_ROUNDS = 80, 12, 12
 _BATCHED_S = 2.2  # By then, all that a command or a kill left waiting has been written.
 
 
@@ -54,8 +54,10 @@ def create_cpu(rig: Rig) -> Timings:
 def _on_and_off(rig: Rig, measure: Callable[[], float]) -> Timings:
     timings, usual = Timings([], [], {}), rig.settings
     try:
+        turns = [(usual.history_days, timings.measured), (0, timings.baseline)]
         for _ in range(_CPU_ROUNDS):
-            for days, samples in ((usual.history_days, timings.measured), (0, timings.baseline)):
+            turns.reverse()
+            for days, samples in turns:
                 rig.stop()
                 rig.settings = replace(usual, history_days=days)
                 rig.serve(pool_size=0)

@@ -63,16 +63,18 @@ class Database:
                 await self._transact(statements)
 
     async def _transact(self, statements: Sequence[Statement]) -> None:
-        if len(statements) > 1:
-            statements = [("BEGIN IMMEDIATE", ()), *statements, ("COMMIT", ())]
-        with explaining(self._path):
-            try:
+        def run(connection: sqlite3.Connection) -> None:
+            with connection:
+                if len(statements) > 1:
+                    connection.execute("BEGIN IMMEDIATE")
                 for sql, parameters in statements:
-                    await self._connection.execute_fetchall(sql, parameters)
-            except BaseException:
-                # Always, since a cancelled BEGIN may yet run. This is queued behind it.
-                await self._connection.rollback()
-                raise
+                    connection.execute(sql, parameters).fetchall()
+
+        # aiosqlite's public calls would cost a trip to its thread for each statement, and a
+        # cancellation could come between two of them.
+        private_parts: Any = self._connection
+        with explaining(self._path):
+            await private_parts._execute(run, private_parts._conn)
 
     async def _prepare(self, migrations: Sequence[Migration], verify: bool) -> None:
         await self._connection.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL")

@@ -180,7 +180,7 @@ def test_unheard_output_is_bounded_and_the_exit_waits(sandbox):
         sandbox.commands.connect(99999)
 
 
-def test_a_greedy_process_dies_and_the_sandbox_lives(sandbox):
+def test_a_greedy_process_dies_and_the_sandbox_lives(server, sandbox):
     for _ in range(4):
         sandbox.commands.run("while :; do :; done", background=True, timeout=0)
     greedy = run_python(sandbox, "hoard = []\nwhile True: hoard.append(b'x' * 2**20)")
