@@ -1,5 +1,6 @@
 """The `process.Process` service."""
 
+import asyncio
 import contextlib
 import signal
 from collections.abc import AsyncGenerator
@@ -13,6 +14,7 @@ from engine import wire
 
 _INPUT_BYTES = 256 * 1024
 _DEADLINE_GRACE_S = 5
+_CLIENTS_LEAD_S = 0.5  # A client's timer starts before its request arrives.
 _SIGNALS = {"SIGNAL_SIGKILL": 9, "SIGNAL_SIGTERM": 15, 9: 9, 15: 15}
 _Uint32 = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
 
@@ -87,22 +89,25 @@ async def start(rpc: Rpc) -> AsyncGenerator[object]:
         stdin=body.stdin is not False,
         timeout_ms=None if remaining_s is None else int(remaining_s * 1000),
     )
-    pid, timed_out = 0, False
-    async with contextlib.aclosing(rpc.guest.follow(request)) as events:
-        async for event in events:
-            if isinstance(event, wire.Started):
-                pid = event.pid
-                rpc.sandbox.note(f"Process {pid} started")
-                rpc.sandbox.process_started(pid, request)
-            elif isinstance(event, wire.Exited):
-                rpc.sandbox.process_ended(pid, event)
-                if event.out_of_memory:
-                    rpc.sandbox.log(f"Process {pid} was killed: out of memory")
-                else:
-                    rpc.sandbox.note(f"Process {pid} ended: {_status(event)}")
-                timed_out = event.timed_out
-            if not timed_out:  # An end event would read as a failed command, not a timeout.
-                yield _event(event)
+    pid, ended, timed_out = 0, False, False
+    try:
+        async with contextlib.aclosing(rpc.guest.follow(request)) as events:
+            async for event in events:
+                if isinstance(event, wire.Started):
+                    pid = event.pid
+                    rpc.sandbox.note(f"Process {pid} started")
+                    rpc.sandbox.process_started(pid, request)
+                elif isinstance(event, wire.Exited):
+                    _record_exit(rpc, pid, event)
+                    ended, timed_out = True, event.timed_out
+                if not timed_out:  # An end event would read as a failed command, not a timeout.
+                    yield _event(event)
+    except asyncio.CancelledError:
+        # A client hangs up at its own deadline, and may kill the sandbox before envd can report.
+        left_s = rpc.remaining_s
+        if pid and not ended and left_s is not None and left_s < _CLIENTS_LEAD_S:
+            _record_exit(rpc, pid, wire.Exited(0, signal=signal.SIGKILL.value, timed_out=True))
+        raise
     if timed_out:
         raise RpcError("deadline_exceeded", "the process was killed at its deadline")
 
@@ -183,6 +188,14 @@ async def _write(rpc: Rpc, selector: wire.Selector, given: Input) -> None:
             selector, data[offset : offset + _INPUT_BYTES], given.pty is not None
         )
         await rpc.guest.call(request, wire.Done)
+
+
+def _record_exit(rpc: Rpc, pid: int, event: wire.Exited) -> None:
+    rpc.sandbox.process_ended(pid, event)
+    if event.out_of_memory:
+        rpc.sandbox.log(f"Process {pid} was killed: out of memory")
+    else:
+        rpc.sandbox.note(f"Process {pid} ended: {_status(event)}")
 
 
 def _event(event: wire.Started | wire.Output | wire.Exited) -> object:

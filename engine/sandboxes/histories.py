@@ -20,8 +20,7 @@ class Histories:
     """A sandbox that `stored` lacks still has its newest entries in memory."""
 
     def __init__(self, sandboxes: Sandboxes, index: SandboxIndex, stored: History | None) -> None:
-        self._sandboxes, self._index = sandboxes, index
-        self._stored = stored if stored and stored.recorder.enabled else None
+        self._sandboxes, self._index, self._stored = sandboxes, index, stored
 
     def add(self, sandbox_id: str, entry: Entry) -> None:
         if sandbox := self._index.in_memory(sandbox_id):
@@ -64,7 +63,10 @@ class Histories:
     async def _entries(
         self, owner: str, sandbox_id: str, kind: EntryKind
     ) -> tuple[list[Any], bool]:
-        if self._stored and (kept := await self._stored.entries(owner, sandbox_id, kind)):
+        stored = self._stored
+        # While nothing is recorded, what was stored earlier is out of date for a live sandbox.
+        current = stored and (stored.recorder.enabled or not self._index.in_memory(sandbox_id))
+        if stored and current and (kept := await stored.entries(owner, sandbox_id, kind)):
             return kept
         sandbox = await self._sandboxes.load(owner, sandbox_id)
         newest: dict[EntryKind, Iterable[Any]] = {

@@ -6,7 +6,7 @@ import time
 import uuid
 
 import pytest
-from e2b import CommandExitException, ConnectionConfig, Sandbox
+from e2b import CommandExitException, ConnectionConfig, Sandbox, TimeoutException
 from e2b.api.client.api.sandboxes import get_unstable_sandboxes_sandbox_id_record as record_route
 from e2b.api.client_sync import get_api_client
 from prometheus_client.parser import text_string_to_metric_families
@@ -187,6 +187,9 @@ def test_a_crash_loses_no_event_and_commands_are_kept_when_the_operator_asks(ser
         path = f"/sandboxes/{kept.sandbox_id}/history"
         eventually(lambda: server.get(path)["processes"][-1]["signal"] == 9)
         assert "it is kept" in server.get(path)["processes"][0]["command"]
+        with pytest.raises(TimeoutException):
+            kept.commands.run("sleep 600", timeout=3)
+        eventually(lambda: server.get(path)["processes"][-1]["timedOut"])
     finally:
         server.restart()
     assert kept.is_running()
@@ -195,3 +198,16 @@ def test_a_crash_loses_no_event_and_commands_are_kept_when_the_operator_asks(ser
         ("paused", "server_stop"),
         ("resumed", "server_start"),
     ]
+
+
+def test_with_no_history_a_sandbox_has_its_log_only_while_it_lives(server):
+    server.restart("--history-days", "0")
+    try:
+        sandbox = Sandbox.create()
+        logs = f"/v2/sandboxes/{sandbox.sandbox_id}/logs"
+        assert "Sandbox created" in server.request("GET", logs).text
+        assert server.get(f"/events/sandboxes/{sandbox.sandbox_id}") == []
+        sandbox.kill()
+        assert server.request("GET", logs).status_code == 404
+    finally:
+        server.stop()
