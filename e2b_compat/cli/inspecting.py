@@ -2,7 +2,10 @@
 
 import collections
 import contextlib
+import heapq
+import itertools
 import json
+import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import Any
 
@@ -13,12 +16,15 @@ from e2b_compat.tables import print_table
 
 _Item = dict[str, Any]
 _METADATA_CHARS = 60
+_ENDED = 1000
 _IDS_IN_A_REQUEST = 100
 
 
 def add_list(group: Commands) -> ArgumentParser:
     parser = add_command(group, "list", _list, "list running and paused sandboxes")
     parser.add_argument("--ended", action="store_true", help="list those that have ended instead")
+    text = f"with --ended, how many of the latest to list (default: {_ENDED})"
+    parser.add_argument("--limit", type=_count, default=_ENDED, metavar="N", help=text)
     parser.add_argument(
         "--metadata",
         action="append",
@@ -54,6 +60,12 @@ def inspect(settings: Settings, arguments: Namespace) -> None:
             print_table(list(map(row, found[name])))
 
 
+def _count(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and 0 < int(text) < 10**9):
+        raise ArgumentTypeError("it must be a whole number, 1 or more")
+    return int(text)
+
+
 def _pair(text: str) -> str:
     key, equals, value = text.partition("=")
     if not equals:
@@ -62,14 +74,22 @@ def _pair(text: str) -> str:
 
 
 def _list(settings: Settings, arguments: Namespace) -> None:
-    operator, path = Operator(settings), "/ended-sandboxes" if arguments.ended else "/v2/sandboxes"
-    wanted = segment("&".join(arguments.metadata))
-    found = list(operator.listed(path, arguments.team, {"metadata": wanted}))
+    operator, filters = Operator(settings), {"metadata": segment("&".join(arguments.metadata))}
     if arguments.ended:
-        show(arguments, sorted(found, key=lambda each: each["endedAt"], reverse=True), _ended_row)
-    else:
-        _add_use(operator, found)
-        show(arguments, found, _row)
+        _list_ended(operator, arguments, filters)
+        return
+    found = list(operator.listed("/v2/sandboxes", arguments.team, filters))
+    _add_use(operator, found)
+    show(arguments, found, _row)
+
+
+def _list_ended(operator: Operator, arguments: Namespace, filters: dict[str, str]) -> None:
+    teams = operator.teams(arguments.team)
+    lists = (operator.listed("/ended-sandboxes", team, filters) for team in teams)
+    found = heapq.merge(*lists, key=lambda each: each["endedAt"], reverse=True)
+    show(arguments, list(itertools.islice(found, arguments.limit)), _ended_row)
+    if next(found, None):
+        print(f"These are the latest {arguments.limit}; --limit shows more.", file=sys.stderr)
 
 
 def _add_use(operator: Operator, sandboxes: list[_Item]) -> None:

@@ -90,10 +90,12 @@ def purge(db: Connection, owner: str) -> bool:
 
 def _drop_entries(db: Connection, owner: str) -> bool:
     """Take the entries of a sandbox that floods, or else of those that ended first, or of any."""
-    own = "SELECT key, bytes FROM sandboxes WHERE owner = ? AND bytes > 0"
-    chosen = db.execute(f"{own} ORDER BY bytes DESC LIMIT 1", (owner,)).fetchall()
+    largest = """SELECT key, bytes FROM sandboxes WHERE owner = ? AND bytes > 0
+        ORDER BY bytes DESC LIMIT 1"""
+    oldest = f"""SELECT key, bytes FROM sandboxes INDEXED BY ends_with_entries
+        WHERE owner = ? AND bytes > 0 AND ended_at NOTNULL ORDER BY ended_at LIMIT {_SANDBOXES}"""
+    chosen = db.execute(largest, (owner,)).fetchall()
     if chosen and chosen[0][1] < _FLOOD_BYTES:
-        oldest = f"{own} AND ended_at NOTNULL ORDER BY ended_at LIMIT {_SANDBOXES}"
         chosen = db.execute(oldest, (owner,)).fetchall() or chosen
     freed = 0
     for key, size in chosen:

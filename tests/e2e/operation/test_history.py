@@ -59,6 +59,7 @@ def test_an_operator_can_tell_why_each_sandbox_ended_and_bill_for_it(server, int
         "expired": ("timeout", None),
         "operator": ("admin", "operator"),
     }
+    assert as_json(server, "sandboxes", "list", "--ended", "--team", name, "--limit=1") == ended[:1]
     assert {each["createdBy"] for each in ended} == {key_id(key)}
     table = operate(
         server, "sandboxes", "list", "--ended", "--team", name, "--metadata=case=expired"
