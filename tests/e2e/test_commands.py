@@ -191,7 +191,8 @@ def test_a_greedy_process_dies_and_the_sandbox_lives(server, sandbox):
         greedy.wait()
     assert "out of memory" in death.value.error
     history = server.get(f"/sandboxes/{sandbox.sandbox_id}/history")
-    assert history["processes"][-1]["outOfMemory"] and "out of memory" in str(history["warnings"])
+    assert [each["pid"] for each in history["processes"] if each["outOfMemory"]] == [greedy.pid]
+    assert "out of memory" in str(history["warnings"])
     assert len(sandbox.commands.list()) == 4
 
 
