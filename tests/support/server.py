@@ -98,6 +98,8 @@ class Server:
             assert self.running, self.log.read_text()[-5000:]
             return accepts("127.0.0.1", self.port)
 
+        # A killed server's API process outlives it by a moment, and still holds the port.
+        eventually(lambda: not accepts("127.0.0.1", self.port))
         self.launch(*flags, **options)
         eventually(ready, timeout=240)
         return self
