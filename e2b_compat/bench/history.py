@@ -1,8 +1,7 @@
 """Rows for what the history costs: to read when it is large, and to write at all."""
 
+import contextlib
 import functools
-import statistics
-import time
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -12,8 +11,8 @@ from e2b_compat.bench.rig import Rig, Timings, timed
 
 MANY, FEW = 1_000_000, 10_000
 _PAGE, _REQUESTS, _PAGE_ROUNDS = 100, 60, 3
-_COMMANDS, _CREATES, _CPU_ROUNDS = 80, 12, 12
-_BATCHED_S = 2.2  # By then, all that a command or a kill left waiting has been written.
+# A round is long enough to include the writing of several batches.
+_COMMANDS, _CREATES, _CPU_ROUNDS = 160, 20, 9
 
 
 def page(rig: Rig) -> Timings:
@@ -40,41 +39,30 @@ def page(rig: Rig) -> Timings:
 
 
 def command_cpu(rig: Rig) -> Timings:
-    def measure() -> float:
-        with rig.create() as sandbox:
-            return _cpu_with_writes(rig, lambda: sandbox.commands.run("true"), _COMMANDS)
-
-    return _on_and_off(rig, measure)
+    with _second_without_history(rig) as other, rig.create() as on, other.create() as off:
+        sandboxes = {rig: on, other: off}
+        return _in_turns(rig, other, lambda each: sandboxes[each].commands.run("true"), _COMMANDS)
 
 
 def create_cpu(rig: Rig) -> Timings:
-    return _on_and_off(rig, lambda: _cpu_with_writes(rig, lambda: rig.create().kill(), _CREATES))
+    with _second_without_history(rig) as other:
+        return _in_turns(rig, other, lambda each: each.create().kill(), _CREATES)
 
 
-def _on_and_off(rig: Rig, measure: Callable[[], float]) -> Timings:
-    timings, usual = Timings([], [], {}), rig.settings
-    try:
-        turns = [(usual.history_days, timings.measured), (0, timings.baseline)]
-        for _ in range(_CPU_ROUNDS):
-            turns.reverse()
-            for days, samples in turns:
-                rig.stop()
-                rig.settings = replace(usual, history_days=days)
-                rig.serve(pool_size=0)
-                samples.append(measure())
-    finally:
-        rig.stop()
-        rig.settings = usual
-    ratios = (on / off for on, off in zip(timings.measured, timings.baseline, strict=True))
-    timings.extra["median_ratio_of_neighbouring_turns"] = statistics.median(ratios)
-    return timings
+def _second_without_history(rig: Rig) -> contextlib.AbstractContextManager[Rig]:
+    rig.stop()  # So that both are new processes.
+    rig.serve(pool_size=0)
+    return rig.second_server(replace(rig.settings, history_days=0))
 
 
-def _cpu_with_writes(rig: Rig, work: Callable[[], object], count: int) -> float:
-    work()
-    time.sleep(_BATCHED_S)
-    before = rig.cpu_seconds()
-    for _ in range(count):
-        work()
-    time.sleep(_BATCHED_S)
-    return (rig.cpu_seconds() - before) / count
+def _in_turns(on: Rig, off: Rig, work: Callable[[Rig], object], count: int) -> Timings:
+    """Swap servers after every call, since a host's speed drifts by more than history costs."""
+    samples: dict[Rig, list[float]] = {on: [], off: []}
+    for _ in range(1 + _CPU_ROUNDS):
+        before = {each: each.cpu_seconds() for each in samples}
+        for _ in range(count):
+            for each in samples:
+                work(each)
+        for each, times in samples.items():
+            times.append((each.cpu_seconds() - before[each]) / count)
+    return Timings(samples[on][1:], samples[off][1:])  # The first round only warms them up.

@@ -135,6 +135,19 @@ class Rig(contextlib.ExitStack):
             file.rename(other)
             aside.rename(file)
 
+    @contextlib.contextmanager
+    def second_server(self, settings: Settings) -> Iterator["Rig"]:
+        """Serve with these settings too, from another directory and port."""
+        home = Path(f"{self.config.data_dir}b")
+        with Rig(replace(settings, data_dir=str(home), listen="localhost:8444")) as other:
+            # The SDK reads its trust once, so the two share a CA.
+            shutil.copytree(self.config.data_dir / "tls", home / "tls")
+            other.callback(e2b_compat.configure, self.config.data_dir)
+            other.callback(_remove, home)
+            other.callback(other.stop)
+            other.serve(pool_size=0)
+            yield other
+
     def pool_is_full(self) -> bool:
         templates = self.client.get("/built-in-templates") if self._pool_size else []
         return all(each["pooled"] >= self._pool_size for each in templates)
@@ -144,6 +157,7 @@ class Rig(contextlib.ExitStack):
             time.sleep(0.25)
 
     def create(self, **options: Any) -> Sandbox:
+        options = {"domain": self.client.domain, "api_key": self.client.api_key, **options}
         return Sandbox.create(timeout=3600, request_timeout=PATIENCE_S, **options)
 
     @contextlib.contextmanager
