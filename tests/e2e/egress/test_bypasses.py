@@ -158,12 +158,12 @@ def test_a6_dns_carries_nothing_out(internet):
     replies = dig(
         sandbox,
         marked,
-        f"{CANARY}.forbidden.test A",
+        "smuggled.forbidden.test A",
         "allowed.test TXT",
         "allowed.test HTTPS",
         "intranet.test A",
     )
-    replies += dig(sandbox, f"{CANARY}.allowed.test A", "alias.test A", at=RESOLVER, over="TCP")
+    replies += dig(sandbox, "smuggled.allowed.test A", "alias.test A", at=RESOLVER, over="TCP")
     replies += dig(sandbox, "forbidden.test A", marked, at=RESOLVER)
     assert list(map(records, replies)) == [
         [ALLOWED],

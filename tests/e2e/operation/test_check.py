@@ -63,7 +63,7 @@ for _ in range(2):
         e2b.Sandbox.create(volume_mounts={"/a": "b"})
 with httpx.Client(headers={"X-API-Key": os.environ["E2B_API_KEY"], "User-Agent": "mine/1"}) as client:
     api = "https://api." + os.environ["E2B_DOMAIN"]
-    client.get(api + "/nodes/" + "a" * 21)
+    client.get(api + "/unheard-of/" + "a" * 21)
     client.post(api + "/sandboxes", json={"templateID": "base", "gpu": 1, "network": {"new": 1}})
 """
     arguments = ("--data-dir", server.data, "--", sys.executable, "-c", program)
@@ -74,7 +74,7 @@ with httpx.Client(headers={"X-API-Key": os.environ["E2B_API_KEY"], "User-Agent":
         and lines[0][-1] == "2"
     )
     assert lines[1:] == [
-        "unknown route GET /nodes/{id} mine/1 1",
+        "unknown route GET /unheard-of/{id} mine/1 1",
         "unknown field gpu in POST /sandboxes mine/1 1",
         "unknown field network.new mine/1 1",
     ]

@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from e2b_compat.services.credentials import key_id
 from tests.support.clients import operate
-from tests.support.egress import CANARY, curl, only
+from tests.support.egress import curl, only
 from tests.support.guest import sh
 from tests.support.waiting import eventually
 
@@ -48,8 +48,9 @@ def test_an_operator_can_tell_why_each_sandbox_ended_and_bill_for_it(server, int
     assert "case=sdk,odd=a&b=\\x1b%" in operate(server, "sandboxes", "list", "--team", name)
     eventually(lambda: not expired.is_running())
     operate(server, "sandboxes", "kill", by_operator.sandbox_id)
+    password = uuid.uuid4().hex
     with pytest.raises(CommandExitException):
-        sh(by_sdk, f": {CANARY}; exit 3", user="root")
+        sh(by_sdk, f": {password}; exit 3", user="root")
     by_sdk.kill()  # At once, while the command's notes are still on their way.
     server.restart()
 
@@ -74,7 +75,7 @@ def test_an_operator_can_tell_why_each_sandbox_ended_and_bill_for_it(server, int
     ]
     assert inspected["team"] == name and outcomes == [("root", 0, None), ("root", 3, None)]
     assert "exit 3" in operate(server, "sandboxes", "inspect", by_sdk.sandbox_id)
-    assert CANARY.encode() not in b"".join(
+    assert password.encode() not in b"".join(
         each.read_bytes() for each in server.data.glob("history.db*")
     )
     audit = operate(server, "egress", by_sdk.sandbox_id)
