@@ -79,8 +79,9 @@ def test_sandboxes_that_were_running_or_paused_go_on_and_get_a_history(
         assert (server.data / "format").read_text() == "2\n"
 
         server.start()
-        assert count(paused.connect(), pid) == 1 and sh(running, "echo on") == "on"
+        assert count(paused.connect(), pid) == 1
         for sandbox, events in ((running, ["killed"]), (paused, ["resumed", "killed"])):
+            assert sh(sandbox, "echo on") == "on"
             sandbox.kill()
             history = server.get(f"/sandboxes/{sandbox.sandbox_id}/history")
             assert [each["event"] for each in history["events"]] == events
