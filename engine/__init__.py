@@ -90,6 +90,7 @@ from engine.store.directory import DirectoryInUse, claim_directory, raise_format
 from engine.store.files import read_or_make_key, sync, write_durably
 from engine.store.manifest import Checkpoint
 from engine.store.repository import SandboxQuery
+from engine.store.schema import as_json
 from engine.templates.builds import plans
 from engine.templates.builds.log import BuildEntry
 from engine.templates.builds.service import DEFAULT_SHAPE
@@ -216,6 +217,7 @@ __all__ = [
     "add_made_up_events",
     "add_paused_records",
     "api_uid",
+    "as_json",
     "buffers",
     "build_disk",
     "build_tasks",

@@ -10,10 +10,8 @@ from engine import EventKind, EventRecord, InvalidRequest
 
 _PREFIX = "sandbox.lifecycle."
 _KINDS: dict[str, EventKind] = {_PREFIX + kind: kind for kind in typing.get_args(EventKind)}
-_LABELS = {
-    "killed": "kill",
-    "checkpointed": "checkpoint",
-}  # The others only lose their last letter.
+# The other kinds only lose their last letter.
+_LABELS = {"killed": "kill", "checkpointed": "checkpoint"}
 
 
 def event_type(kind: str) -> str:

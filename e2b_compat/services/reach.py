@@ -45,10 +45,8 @@ class Target:
         self._notes.add_process(self.id, ProcessStart(time.time(), pid, user[:64], text))
 
     def process_ended(self, pid: int, status: wire.Exited) -> None:
-        if not self._history.days:
-            return
-        outcome = status.code, status.signal, status.timed_out, status.out_of_memory
-        self._notes.add_process(self.id, ProcessEnd(time.time(), pid, *outcome))
+        if self._history.days:
+            self._notes.add_process(self.id, ProcessEnd.of(time.time(), pid, status))
 
 
 def require_reachable(services: Services, sandbox: Target) -> None:

@@ -81,12 +81,12 @@ class HistoryDatabase:
 
     @classmethod
     async def open(cls, path: Path) -> "HistoryDatabase":
-        migrated = await Database.open(path, MIGRATIONS, verify=False)
+        # It needs no ballast, since the history can wait for room.
+        migrated = await Database.open(path, MIGRATIONS, verify=False, ballast=False)
         try:
             return cls(path)
         finally:
             await migrated.close()
-            path.with_suffix(".ballast").unlink(missing_ok=True)  # History can wait for room.
 
     async def close(self) -> None:
         def close_all() -> None:

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from engine.egress.messages import Decision
+from envd import wire
 
 MAX_COMMAND_CHARS = 1000
 Moment = Annotated[float, Meta(ge=0, le=2**34)]
@@ -44,6 +45,10 @@ class ProcessEnd(msgspec.Struct, frozen=True, tag="end", omit_defaults=True):
     signal: int | None = None
     timed_out: bool = False
     out_of_memory: bool = False
+
+    @classmethod
+    def of(cls, time: float, pid: int, status: wire.Exited) -> "ProcessEnd":
+        return cls(time, pid, status.code, status.signal, status.timed_out, status.out_of_memory)
 
 
 class Process(NamedTuple):

@@ -70,9 +70,8 @@ class UsageSampler:
 def _record_exits(sandbox: Sandbox, usage: wire.Usage) -> None:
     now = time.time()
     for each in usage.exits[:_MAX_EXITS]:
-        status, ago_s = each.status, each.seconds_ago if 0 <= each.seconds_ago < now else 0
-        outcome = status.code, status.signal, status.timed_out, status.out_of_memory
-        sandbox.remember(ProcessEnd(now - ago_s, each.pid, *outcome))
+        ago_s = each.seconds_ago if 0 <= each.seconds_ago < now else 0
+        sandbox.remember(ProcessEnd.of(now - ago_s, each.pid, each.status))
     usage.exits.clear()  # The reading is kept.
 
 

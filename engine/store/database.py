@@ -28,18 +28,25 @@ class Database:
 
     @classmethod
     async def open(
-        cls, path: Path, migrations: Sequence[Migration], *, verify: bool = True
+        cls,
+        path: Path,
+        migrations: Sequence[Migration],
+        *,
+        verify: bool = True,
+        ballast: bool = True,
     ) -> "Database":
         """Open the file and apply the migrations that it has not had, each as one transaction.
 
         The list of migrations may only grow. Without `verify`, the whole file is checked for
-        damage only before a migration.
+        damage only before a migration. Without `ballast`, no room is set aside for a full disk.
         """
         path.touch(mode=0o600)
         database = cls(path, await aiosqlite.connect(path, isolation_level=None, timeout=2))
         try:
             with explaining(path):
                 await database._prepare(migrations, verify)
+            if ballast:
+                database._lay_ballast()
         except BaseException:
             await database.close()
             raise
@@ -101,6 +108,8 @@ class Database:
         await self._connection.executescript(
             "BEGIN IMMEDIATE; COMMIT"
         )  # This fails if it is locked.
+
+    def _lay_ballast(self) -> None:
         with contextlib.suppress(OSError), open(self._ballast, "ab", opener=private) as ballast:
             os.posix_fallocate(ballast.fileno(), 0, _BALLAST_BYTES)
 

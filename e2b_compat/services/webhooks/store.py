@@ -10,7 +10,7 @@ import msgspec
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from engine import Database, EventKind
+from engine import Database, EventKind, as_json
 
 KEPT_ATTEMPTS = 10_000  # Of each webhook.
 _NONCE_BYTES = 12
@@ -103,7 +103,7 @@ class WebhookStore:
     async def put(self, webhook: Webhook, position: int) -> None:
         sql = """INSERT INTO webhooks VALUES (?1, ?2, ?3)
             ON CONFLICT DO UPDATE SET record = ?2, position = ?3"""
-        await self._database.write((sql, (webhook.id, _json(webhook), position)))
+        await self._database.write((sql, (webhook.id, as_json(webhook), position)))
 
     async def delete(self, webhook_id: str) -> None:
         await self._database.write(
@@ -117,7 +117,7 @@ class WebhookStore:
         await self._database.write(
             (
                 f"INSERT INTO attempts VALUES (?1, {last} + 1, ?, ?, ?, ?, ?, ?)",
-                (webhook_id, *row, attempt.duration_ms, _json(attempt)),
+                (webhook_id, *row, attempt.duration_ms, as_json(attempt)),
             ),
             (
                 f"DELETE FROM attempts WHERE webhook = ?1 AND number <= {last} - ?",
@@ -148,7 +148,7 @@ class WebhookStore:
             f"""SELECT record FROM attempts WHERE {matching} AND event_number IN (
                 SELECT DISTINCT event_number FROM attempts WHERE {matching}
                 ORDER BY 1 {order} LIMIT ?7) ORDER BY event_number {order}, number DESC""",
-            *(webhook_id, query.start, query.end, _json(query.kinds), _json(query.outcomes)),
+            *(webhook_id, query.start, query.end, as_json(query.kinds), as_json(query.outcomes)),
             *(query.after_event, events),
         )
         return [msgspec.json.decode(text, type=Attempt) for (text,) in rows]
@@ -159,7 +159,3 @@ class WebhookStore:
             WHERE webhook = ? AND time >= ? AND time < ? GROUP BY 1 ORDER BY 1"""
         rows = await self._database.read(sql, step_s, webhook_id, start, end)
         return [Bucket(*row) for row in rows]
-
-
-def _json(value: object) -> str:
-    return msgspec.json.encode(value).decode()
