@@ -34,7 +34,7 @@ lint: test-setup
 
 lock:
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header \
-		--no-annotate --group dev pyproject.toml --output-file requirements.lock
+		--no-annotate --extra cluster --group dev pyproject.toml --output-file requirements.lock
 
 setup:
 	@scripts/setup

@@ -21,6 +21,7 @@ from engine.egress.vault import RANDOM_HANDLE_PREFIX
 from engine.errors import (
     AlreadyExists,
     CheckpointUnusable,
+    Elsewhere,
     EngineError,
     Failure,
     GuestPaused,
@@ -31,6 +32,7 @@ from engine.errors import (
     HostFull,
     InvalidRequest,
     NotFound,
+    OutcomeUnknown,
     OwnerSuspended,
     PortClosed,
     SandboxDamaged,
@@ -42,6 +44,7 @@ from engine.errors import (
     StoreFull,
     TemplateMissing,
     TemplateNotReady,
+    Unavailable,
     explained,
 )
 from engine.guest.client import Guest, ProcessEvent
@@ -140,6 +143,7 @@ __all__ = [
     "DirectoryInUse",
     "Disconnected",
     "Egress",
+    "Elsewhere",
     "Engine",
     "EngineApi",
     "EngineConfig",
@@ -175,6 +179,7 @@ __all__ = [
     "Note",
     "OnTimeout",
     "Options",
+    "OutcomeUnknown",
     "OwnerSuspended",
     "Period",
     "PortClosed",
@@ -213,6 +218,7 @@ __all__ = [
     "TemplateNotReady",
     "Throughput",
     "Totals",
+    "Unavailable",
     "VmmChoice",
     "add_made_up_events",
     "add_paused_records",

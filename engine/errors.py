@@ -61,6 +61,14 @@ class CheckpointUnusable(EngineError):
     """A checkpoint is damaged, or cannot resume on this host."""
 
 
+class WrongPlatform(CheckpointUnusable):
+    """Saved memory can resume only on a node whose platform is `name`."""
+
+    def __init__(self, message: str, name: str) -> None:
+        super().__init__(message)
+        self.name = name
+
+
 class TemplateNotReady(EngineError):
     pass
 
@@ -75,6 +83,22 @@ class ShuttingDown(EngineError):
 
 class HostError(EngineError):
     """The host, a VMM or the store failed at something that should work."""
+
+
+class Unavailable(HostError):
+    """A cluster's database, object store or node does not answer. A later try may work."""
+
+
+class OutcomeUnknown(Unavailable):
+    """A node stopped answering during a call, which may or may not have taken effect."""
+
+
+class Elsewhere(Unavailable):
+    """The sandbox is not this node's. Nothing has been done."""
+
+
+class Conflict(HostError):
+    """Another node has changed a record since this one read it."""
 
 
 class GuestUnresponsive(EngineError):
@@ -121,7 +145,8 @@ class Failure(msgspec.Struct, frozen=True):
         kind: type[EngineError] = globals()[self.kind]
         if kind is GuestRefusal:
             return GuestRefusal(self.detail, self.message)
-        return kind(self.message, self.detail) if kind is TemplateMissing else kind(self.message)
+        named = kind in (TemplateMissing, WrongPlatform)
+        return kind(self.message, self.detail) if named else kind(self.message)
 
 
 def is_out_of_space(error: BaseException) -> bool:

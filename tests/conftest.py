@@ -10,6 +10,7 @@ from e2b import AsyncSandbox, Sandbox
 from e2b_compat.server import tls
 from engine.util import certificates
 from tests.support.internet import PUBLIC_CA, Internet
+from tests.support.postgres import Postgres
 from tests.support.sealed import seal
 from tests.support.server import Server
 from tests.support.waiting import PATIENCE
@@ -76,6 +77,13 @@ def ca_directory(workspace):
     (workspace / "ca.pem").write_text(ca + certificates.public_part(PUBLIC_CA))
     os.environ["SSL_CERT_FILE"] = str(workspace / "ca.pem")
     return workspace / "tls"
+
+
+@pytest.fixture(scope="session")
+def postgres(workspace):
+    """A server on loopback. `postgres.new_database()` returns the URL of an empty database."""
+    with Postgres(workspace / "postgres") as server:
+        yield server
 
 
 @pytest.fixture(scope="session")

@@ -19,6 +19,7 @@ _STATUSES: dict[type[Exception], int] = {
     engine.GuestUnresponsive: 503,
     engine.ShuttingDown: 503,
     engine.TemplateNotReady: 503,
+    engine.Unavailable: 503,
     engine.StoreFull: 507,
 }
 _REFUSAL_STATUSES = {

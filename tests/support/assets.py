@@ -4,6 +4,7 @@ import hashlib
 import io
 import logging
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -137,6 +138,13 @@ def nginx():
     return debian_program("nginx", "usr/sbin/nginx")
 
 
+def postgresql():
+    """Return the directory of Debian's PostgreSQL programs."""
+    needs = subprocess.check_output(["apt-cache", "depends", "postgresql"], text=True)
+    version = re.search(r"postgresql-(\d+)", needs)[1]
+    return debian_program(f"postgresql-{version}", f"usr/lib/postgresql/{version}/bin")
+
+
 def debian_layer():
     """Debian with no more than apt: no Python, curl or sudo."""
 
@@ -151,6 +159,7 @@ def fetch_clients():
     debian_layer()
     registry_program()
     nginx()
+    postgresql()
     if os.uname().machine == "x86_64":
         firecracker_dir()
     wheelhouse()
