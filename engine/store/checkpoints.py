@@ -94,6 +94,7 @@ class CheckpointStore:
         platform: Platform | None = None,
         parent: Checkpoint | None = None,
         parts: Mapping[str, SealedFile] | None = None,
+        template: bool = False,
     ) -> Checkpoint:
         """Seal the files in `draft`, and make the whole durable."""
 
@@ -110,8 +111,12 @@ class CheckpointStore:
 
         seals = await asyncio.to_thread(seal_all)
         await failpoint("checkpoint.sealed")
-        parent_id = parent.id if parent else None
-        manifest = Manifest(FORMAT_VERSION, draft.name, owner, parent_id, shape, platform, seals)
+        parent_id = base = parent.id if parent else None
+        if parent and not (template or parent.manifest.template):
+            base = parent.manifest.base
+        manifest = Manifest(
+            FORMAT_VERSION, draft.name, owner, parent_id, shape, platform, seals, base, template
+        )
         await asyncio.to_thread(self._write_manifest, manifest)
         await failpoint("checkpoint.published")
         return Checkpoint(draft, manifest)
@@ -132,6 +137,15 @@ class CheckpointStore:
             if len(self._known) > _MAX_KNOWN:
                 del self._known[next(iter(self._known))]
         return checkpoint
+
+    async def publish(self, *checkpoint_ids: str) -> None:
+        """Make checkpoints available to a cluster's other nodes. One machine has none."""
+
+    def set_lineage(self, checkpoint_id: str, *, base: str | None, template: bool) -> None:
+        """Fill in a manifest that was written without these fields. This call blocks."""
+        manifest = self.manifest(checkpoint_id)
+        if (manifest.base, manifest.template) != (base, template):
+            self._write_manifest(msgspec.structs.replace(manifest, base=base, template=template))
 
     async def collect(self, referenced: Collection[str]) -> None:
         """Delete every checkpoint that is neither pinned nor among `referenced`."""

@@ -23,7 +23,12 @@ class Platform(msgspec.Struct, frozen=True):
     host_kernel: str
 
 
-class Manifest(msgspec.Struct, frozen=True):
+class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
+    """`base` is the checkpoint from which a cluster stores this one's difference.
+
+    A `template` is a booted template, which is the base of all that descends from it.
+    """
+
     format: int
     id: str
     owner: str
@@ -31,6 +36,8 @@ class Manifest(msgspec.Struct, frozen=True):
     shape: Shape
     platform: Platform | None
     files: dict[str, Seal]
+    base: str | None = None
+    template: bool = False
 
 
 @dataclass(frozen=True)

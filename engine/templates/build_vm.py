@@ -103,7 +103,7 @@ class BuildVm:
         parent = self._machine.parent if self._machine else None
         return self._machine.guest if self._machine and parent and parent.id == source.id else None
 
-    async def save(self, *, memory: bool) -> Checkpoint:
+    async def save(self, *, memory: bool, template: bool = False) -> Checkpoint:
         """Save the VM as a checkpoint. A save with memory also ends the VM."""
         assert self._machine
         flushed = await handshake.flush(self._machine.guest)
@@ -114,7 +114,7 @@ class BuildVm:
         if memory:
             await self._machine.guest.hang_up()
         saving = self._machines.checkpoint(
-            self._machine, self.owner, memory=memory, keep_frozen=memory
+            self._machine, self.owner, memory=memory, keep_frozen=memory, template=template
         )
         async with saving as checkpoint:
             self.keep(checkpoint.id)
