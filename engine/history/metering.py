@@ -115,7 +115,18 @@ def activity(db: Connection, owner: str, start: int, steps: int, step_s: int) ->
     sql = f"""WITH steps (step, peak, starts, first) AS ({sql})
         SELECT step, steps.peak, steps.starts, running_before
         FROM steps JOIN activity ON owner = ?1 AND slot = first"""
-    changes = {step: rest for step, *rest in db.execute(sql, (owner, start, end, step_s))}
+    rows = db.execute(sql, (owner, start, end, step_s))
+    return fill_steps(rows, running, start, steps, step_s)
+
+
+def fill_steps(
+    rows: Iterable[Iterable[int]], running: int, start: int, steps: int, step_s: int
+) -> list[Activity]:
+    """Add the steps in which nothing changed. `running` is the number after the last step.
+
+    A row holds a step's index, its peak, its starts, and how many ran before it.
+    """
+    changes = {step: rest for step, *rest in rows}
     found = []
     for step in reversed(range(steps)):
         peak, starts, running = changes.get(step, (running, 0, running))

@@ -7,7 +7,6 @@ from there, so no crash loses one. Entries wait in memory.
 import asyncio
 import contextlib
 import functools
-import logging
 import time
 from collections.abc import Callable, Iterable
 from sqlite3 import Connection
@@ -15,8 +14,9 @@ from sqlite3 import Connection
 from engine.config import HistoryConfig
 from engine.errors import EngineError, explained
 from engine.history import metering, trimming, writing
+from engine.history.backlog import Attempts, Backlog, Waiting
 from engine.history.database import HistoryDatabase
-from engine.history.entries import KIND_OF, Entry, EntryKind
+from engine.history.entries import Entry, EntryKind
 from engine.history.events import describe
 from engine.records import EventRecord, SandboxRecord, State
 from engine.store.repository import Change, Forget, Put, Repository
@@ -25,9 +25,6 @@ from engine.util.tasks import Tasks, outcome
 
 _BATCH_S, _UPKEEP_S = 1, 10
 _EVENTS = 200  # In one transaction.
-_MOST_WAITING = 200_000  # Entries that are kept in memory while the history cannot be written.
-_Waiting = dict[tuple[str, EntryKind], list[Entry]]
-_log = logging.getLogger(__name__)
 
 
 class Recorder:
@@ -37,10 +34,9 @@ class Recorder:
         self._database, self._repository, self._tasks = database, repository, tasks
         self._retention_s, self._limit_bytes = config.days * 86400, config.size_mib * 2**20
         self.enabled = config.days > 0
-        self._waiting: _Waiting = {}
+        self._backlog, self._attempts = Backlog(), Attempts()
         self._assumed: list[EventRecord] = []
         self._has_events = True  # A crash may have left some.
-        self._failing = False
         self._lock = asyncio.Lock()
         self._arrivals: dict[str, asyncio.Event] = {}
 
@@ -52,9 +48,7 @@ class Recorder:
     def add(self, sandbox_id: str, entry: Entry) -> None:
         """Keep an entry of a sandbox whose first event has been committed."""
         if self.enabled:
-            entries = self._waiting.setdefault((sandbox_id, KIND_OF[type(entry)]), [])
-            if len(entries) < writing.MOST_IN_A_BATCH:
-                entries.append(entry)
+            self._backlog.add(sandbox_id, entry)
 
     def assume_running(self, records: Iterable[SandboxRecord]) -> None:
         """Take note of the sandboxes that ran on while the server was down."""
@@ -67,15 +61,16 @@ class Recorder:
 
     def unwritten(self, sandbox_id: str, kind: EntryKind) -> list[Entry]:
         """Return the entries that are held up because the history cannot be written."""
-        return list(self._waiting.get((sandbox_id, kind), ())) if self._failing else []
+        waiting = self._backlog.waiting.get((sandbox_id, kind), ())
+        return list(waiting) if self._attempts.failing else []
 
     async def settle(self, entries_of: tuple[str, EntryKind] | None = None) -> None:
         """Write the events that are waiting, and these entries, so that a read finds them."""
-        if self._has_events or self._lock.locked() or entries_of in self._waiting:
+        if self._has_events or self._lock.locked() or entries_of in self._backlog.waiting:
             await self.flush()
 
-    async def flush(self, *, counting: bool = False) -> None:
-        """Write all that is waiting. After a failure, which is logged, it goes on waiting."""
+    async def flush(self, *, counting: bool = False, sandbox_id: str | None = None) -> None:
+        """Write all that is waiting, whichever sandbox is named. After a failure it waits on."""
         await outcome(self._tasks.spawn(self._flush(counting)))
 
     async def run(self) -> None:
@@ -85,7 +80,7 @@ class Recorder:
                 upkeep_at = time.monotonic() + _UPKEEP_S
                 await self.flush(counting=True)
                 await self._trim()
-            elif self._has_events or self._waiting:
+            elif self._has_events or self._backlog.waiting:
                 await self.flush()
             await asyncio.sleep(_BATCH_S)
 
@@ -96,20 +91,12 @@ class Recorder:
 
     async def _flush(self, counting: bool) -> None:
         async with self._lock:
-            try:
+            with self._attempts.attempt():
                 await self._write_all(counting)
-            except EngineError as error:
-                if not self._failing:
-                    _log.error("The history cannot be written, and will be tried again: %s", error)
-                self._failing = True
-            else:
-                if self._failing:
-                    _log.info("The history is being written again")
-                self._failing = False
 
     async def _write_all(self, counting: bool) -> None:
         # Taken before the events are read, so that each entry's sandbox is known when it arrives.
-        entries, self._waiting = self._waiting, {}
+        entries = self._backlog.take()
         self._has_events, now = False, time.time()
         try:
             while len(events := await self._repository.events(_EVENTS)) == _EVENTS:
@@ -121,10 +108,10 @@ class Recorder:
             await self._forget(events)
         except EngineError:
             self._has_events = True
-            self._put_back(entries)
+            self._backlog.put_back(entries)
             raise
 
-    async def _write(self, events: list[EventRecord], entries: _Waiting, now: float | None) -> None:
+    async def _write(self, events: list[EventRecord], entries: Waiting, now: float | None) -> None:
         def work(db: Connection) -> None:
             writing.assume_running(db, self._assumed)
             writing.add_events(db, events)
@@ -146,16 +133,6 @@ class Recorder:
             with explained("write the history"):
                 await failpoint("history.written")
             await self._repository.commit(Forget([each.id for each in events]))
-
-    def _put_back(self, older: _Waiting) -> None:
-        for key, entries in self._waiting.items():
-            older[key] = [*older.get(key, ()), *entries][: writing.MOST_IN_A_BATCH]
-        excess = sum(map(len, older.values())) - _MOST_WAITING
-        for key in sorted(older, key=lambda each: len(older[each]), reverse=True):
-            if excess <= 0:
-                break
-            excess -= len(older.pop(key))
-        self._waiting = older
 
     async def _trim(self) -> None:
         with contextlib.suppress(EngineError):  # `flush` has logged why, or will.

@@ -15,7 +15,7 @@ from engine.history.recorder import Recorder
 from engine.records import EventRecord
 from engine.store.repository import Place
 
-_FOLLOWED_AT_ONCE = 32
+FOLLOWED_AT_ONCE = 32
 _T = TypeVar("_T")
 
 
@@ -41,7 +41,7 @@ class History:
         while True:
             arrival = self.recorder.arrival(owner)
             async with self._turn(owner):
-                found = await self._database.read(reading.events, owner, query, _FOLLOWED_AT_ONCE)
+                found = await self._database.read(reading.events, owner, query, FOLLOWED_AT_ONCE)
             if found:
                 return found
             await arrival.wait()

@@ -13,12 +13,12 @@ from engine.store.schema import as_json
 ROW_BYTES, SANDBOX_BYTES = 120, 500
 ENTRY_SIZE = "length(CAST(entry AS BLOB)) + 50"
 # Tier 0 is kept for the whole retention. The others hold the samples that are thinned out.
-_THINNED_AFTER_S = {1: 24 * 3600, 2: 3600}
+THINNED_AFTER_S = {1: 24 * 3600, 2: 3600}
 _ROWS, _SANDBOXES = 5000, 100
-_FLOOD_BYTES = 512 * 1024  # A week of samples takes less.
+FLOOD_BYTES = 512 * 1024  # A week of samples takes less.
 # With fewer entries than this, an owner gives up old events, or new sandboxes would get no logs.
-_LEAST_ENTRY_SHARE = 0.25
-_ALL_KINDS = sum(1 << kind for kind in EntryKind)
+LEAST_ENTRY_SHARE = 0.25
+ALL_KINDS = sum(1 << kind for kind in EntryKind)
 _log = logging.getLogger(__name__)
 
 
@@ -53,7 +53,7 @@ def expire(db: Connection, now: float, retention_s: float) -> bool:
         WHERE tier = :tier AND time < :cutoff LIMIT :rows)"""
     deleted = [
         delete_entries(db, old, {"tier": tier, "cutoff": max(cutoff, now - age_s), "rows": _ROWS})
-        for tier, age_s in {0: retention_s, **_THINNED_AFTER_S}.items()
+        for tier, age_s in {0: retention_s, **THINNED_AFTER_S}.items()
     ]
     deleted.append(_delete_events(db, "number < :cutoff", {"cutoff": int(cutoff * 1e6)}))
     db.execute("DELETE FROM activity WHERE slot < ?", (cutoff,))
@@ -70,7 +70,7 @@ def make_room(db: Connection, limit_bytes: int) -> bool:
     if db.execute(size).fetchone()[0] <= limit_bytes:
         return False
     shares = "SELECT owner, entry_bytes > bytes * ? FROM shares ORDER BY bytes DESC"
-    for owner, has_spare_entries in db.execute(shares, (_LEAST_ENTRY_SHARE,)).fetchall():
+    for owner, has_spare_entries in db.execute(shares, (LEAST_ENTRY_SHARE,)).fetchall():
         steps = (
             (_drop_entries, _drop_events) if has_spare_entries else (_drop_events, _drop_entries)
         )
@@ -95,13 +95,13 @@ def _drop_entries(db: Connection, owner: str) -> bool:
     oldest = f"""SELECT key, bytes FROM sandboxes INDEXED BY ends_with_entries
         WHERE owner = ? AND bytes > 0 AND ended_at NOTNULL ORDER BY ended_at LIMIT {_SANDBOXES}"""
     chosen = db.execute(largest, (owner,)).fetchall()
-    if chosen and chosen[0][1] < _FLOOD_BYTES:
+    if chosen and chosen[0][1] < FLOOD_BYTES:
         chosen = db.execute(oldest, (owner,)).fetchall() or chosen
     freed = 0
     for key, size in chosen:
         delete_entries(db, "sandbox = :key", {"key": key})
-        db.execute("UPDATE sandboxes SET bytes = 0, trimmed = ? WHERE key = ?", (_ALL_KINDS, key))
-        if (freed := freed + size) >= _FLOOD_BYTES:
+        db.execute("UPDATE sandboxes SET bytes = 0, trimmed = ? WHERE key = ?", (ALL_KINDS, key))
+        if (freed := freed + size) >= FLOOD_BYTES:
             break
     return bool(chosen)
 
@@ -112,8 +112,12 @@ def _drop_events(db: Connection, owner: str) -> bool:
     updates = "owner = :owner AND kind = 'updated'"
     ended = "owner = :owner AND ended_at NOTNULL ORDER BY ended_at"
     if dropped := bool(_delete_events(db, updates, own)) or _delete_sandboxes(db, ended, own):
-        _warn_once(owner, hour=int(time.monotonic()) // 3600)
+        warn_of_loss(owner)
     return dropped
+
+
+def warn_of_loss(owner: str) -> None:
+    _warn_once(owner, hour=int(time.monotonic()) // 3600)
 
 
 @functools.lru_cache

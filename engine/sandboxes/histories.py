@@ -1,7 +1,7 @@
 """Joins the stored history with what is known of the sandboxes that still exist."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 from engine.egress.messages import Decision
@@ -9,28 +9,25 @@ from engine.errors import NotFound
 from engine.history import events
 from engine.history.entries import Entry, EntryKind, LogEntry, Process, Sample, pair_processes
 from engine.history.events import SandboxHistory
-from engine.history.service import History
+from engine.history.interfaces import Reading
+from engine.records import SandboxRecord
 from engine.sandboxes.index import SandboxIndex
 from engine.sandboxes.service import Sandboxes
 
 _DROPPED = "some entries were dropped, since the history is limited in size"
 
 
-class Histories:
-    """A sandbox that `stored` lacks still has its newest entries in memory."""
+class StoredHistories:
+    """`load_record` takes an owner and a sandbox's id, and raises `NotFound` if it has ended."""
 
-    def __init__(self, sandboxes: Sandboxes, index: SandboxIndex, stored: History | None) -> None:
-        self._sandboxes, self._index, self._stored = sandboxes, index, stored
-
-    def add(self, sandbox_id: str, entry: Entry) -> None:
-        if sandbox := self._index.in_memory(sandbox_id):
-            sandbox.remember(entry)
-        elif self._stored:  # Entries from another process are a little late, so it may have ended.
-            self._stored.recorder.add(sandbox_id, entry)
+    def __init__(
+        self, reading: Reading | None, load_record: Callable[[str, str], Awaitable[SandboxRecord]]
+    ) -> None:
+        self._stored, self._load_record = reading, load_record
 
     async def of(self, owner: str, sandbox_id: str) -> SandboxHistory:
         try:
-            record = (await self._sandboxes.load(owner, sandbox_id)).record
+            record = await self._load_record(owner, sandbox_id)
         except NotFound:
             kept = self._stored and await self._stored.of(owner, sandbox_id)
             if kept and kept.latest.kind == "killed":
@@ -59,6 +56,31 @@ class Histories:
 
     async def processes(self, owner: str, sandbox_id: str) -> list[Process]:
         return pair_processes((await self._entries(owner, sandbox_id, EntryKind.PROCESS))[0])
+
+    async def _entries(
+        self, owner: str, sandbox_id: str, kind: EntryKind
+    ) -> tuple[list[Any], bool]:
+        if self._stored and (kept := await self._stored.entries(owner, sandbox_id, kind)):
+            return kept
+        await self._load_record(owner, sandbox_id)
+        return [], False
+
+
+class Histories(StoredHistories):
+    """A sandbox that `stored` lacks still has its newest entries in memory."""
+
+    def __init__(self, sandboxes: Sandboxes, index: SandboxIndex, stored: Reading | None) -> None:
+        async def load_record(owner: str, sandbox_id: str) -> SandboxRecord:
+            return (await sandboxes.load(owner, sandbox_id)).record
+
+        super().__init__(stored, load_record)
+        self._sandboxes, self._index = sandboxes, index
+
+    def add(self, sandbox_id: str, entry: Entry) -> None:
+        if sandbox := self._index.in_memory(sandbox_id):
+            sandbox.remember(entry)
+        elif self._stored:  # Entries from another process are a little late, so it may have ended.
+            self._stored.recorder.add(sandbox_id, entry)
 
     async def _entries(
         self, owner: str, sandbox_id: str, kind: EntryKind
