@@ -17,12 +17,11 @@ from engine.errors import CheckpointUnusable
 from engine.host.volume import Volume
 from engine.records import SHARED, Shape
 from engine.store import files
-from engine.store.manifest import DISK, FORMAT_VERSION, Checkpoint, Manifest, Platform
+from engine.store.manifest import DISK, FORMAT_VERSION, MANIFEST, Checkpoint, Manifest, Platform
 from engine.store.seals import Seal, SealedFile, check_file, seal_file
 from engine.store.space import Space
 from engine.util.failpoints import failpoint
 
-_MANIFEST = "manifest.json"
 _MAX_KNOWN = 32
 _log = logging.getLogger(__name__)
 
@@ -57,7 +56,7 @@ class CheckpointStore:
     def manifest(self, checkpoint_id: str) -> Manifest:
         """Read a checkpoint's manifest, without checking its files. This call blocks."""
         try:
-            return self._read_manifest(self._root / checkpoint_id / _MANIFEST)
+            return self._read_manifest(self._root / checkpoint_id / MANIFEST)
         except ValueError as error:
             raise CheckpointUnusable(f"checkpoint {checkpoint_id}: {error}") from None
 
@@ -162,16 +161,20 @@ class CheckpointStore:
     def _sign(self, body: bytes) -> str:
         return hmac.new(self._key, body, "sha256").hexdigest()
 
-    def _write_manifest(self, manifest: Manifest) -> None:
+    def _encode(self, manifest: Manifest) -> bytes:
         body = msgspec.json.encode(manifest)
-        envelope = _Envelope(FORMAT_VERSION, self._sign(body), msgspec.Raw(body))
-        files.write_durably(self._root / manifest.id / _MANIFEST, msgspec.json.encode(envelope))
+        return msgspec.json.encode(_Envelope(FORMAT_VERSION, self._sign(body), msgspec.Raw(body)))
+
+    def _write_manifest(self, manifest: Manifest) -> None:
+        files.write_durably(self._root / manifest.id / MANIFEST, self._encode(manifest))
         files.sync(self._root)
 
-    def _load(self, checkpoint_id: str, owner: str, disk_only: bool) -> Checkpoint:
+    def _load(self, checkpoint_id: str, owner: str | None, disk_only: bool) -> Checkpoint:
+        """Raise ValueError with what is wrong. An `owner` of None accepts any."""
         directory = self._root / checkpoint_id
-        manifest = self._read_manifest(directory / _MANIFEST)
-        if manifest.id != checkpoint_id or manifest.owner not in (owner, "", SHARED):
+        manifest = self._read_manifest(directory / MANIFEST)
+        is_allowed = owner is None or manifest.owner in (owner, "", SHARED)
+        if manifest.id != checkpoint_id or not is_allowed:
             raise ValueError("its manifest belongs to another checkpoint or owner")
         seals = dict(manifest.files)
         for name in [DISK] if disk_only else manifest.files:
@@ -190,9 +193,13 @@ class CheckpointStore:
 
     def _read_manifest(self, path: Path) -> Manifest:
         try:
-            envelope = msgspec.json.decode(path.read_bytes(), type=_Envelope)
+            return self._decode(path.read_bytes())
         except FileNotFoundError:
             raise ValueError("its manifest is missing") from None
+
+    def _decode(self, signed: bytes) -> Manifest:
+        try:
+            envelope = msgspec.json.decode(signed, type=_Envelope)
         except (msgspec.MsgspecError, ValueError, RecursionError):
             raise ValueError("its manifest is damaged") from None
         if envelope.format != FORMAT_VERSION:
@@ -208,7 +215,7 @@ def _stamps(checkpoint: Checkpoint) -> object:
     try:
         found = [
             os.stat(f"{checkpoint.directory}/{name}")
-            for name in (_MANIFEST, *checkpoint.manifest.files)
+            for name in (MANIFEST, *checkpoint.manifest.files)
         ]
     except OSError:
         return object()

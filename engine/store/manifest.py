@@ -9,6 +9,7 @@ from engine.records import Shape
 from engine.store.seals import Seal, SealedFile
 
 FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
 DISK, MEMORY, STATE = "disk", "memory", "state"
 KERNEL, INITRAMFS, RUNTIME = "kernel", "initramfs", "runtime"
 

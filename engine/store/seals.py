@@ -61,7 +61,7 @@ def seal_file(
         for window in sorted(changed):
             data = os.pread(fd, WINDOW, window * WINDOW)
             hashes.pop(window, None)
-            digest = _digest(data)
+            digest = window_digest(data)
             if digest:
                 hashes[window] = digest
             if extents is not None and (not digest or (window in fragmented and has_room())):
@@ -90,7 +90,9 @@ def check_file(path: Path, seal: Seal) -> Seal:
     with open(path, "rb", buffering=0) as file:
         fd = file.fileno()
         windows = _windows(files.data_ranges(fd))
-        hashes = {window: _digest(os.pread(fd, WINDOW, window * WINDOW)) for window in windows}
+        hashes = {
+            window: window_digest(os.pread(fd, WINDOW, window * WINDOW)) for window in windows
+        }
     if _pack(hashes) != seal.hashes:
         raise ValueError("was altered")
     return Seal(seal.size, status.st_ino, status.st_mtime_ns, seal.hashes)
@@ -133,7 +135,8 @@ def _fragmented(extents: list[Extent]) -> set[int]:
     return {window for window, count in pieces.items() if count > 1}
 
 
-def _digest(data: bytes) -> bytes:
+def window_digest(data: bytes) -> bytes:
+    """Return a window's hash, which is empty if it is all zeros."""
     return b"" if _ZEROS.startswith(data) else hashlib.sha256(data).digest()[:16]
 
 
