@@ -55,6 +55,7 @@ class ControlPlane:
             return Response(text, media_type="text/plain; version=0.0.4")
         if request.method == "PUT" and path == uploads.PATH:
             return await uploads.receive(services, request)
+        await services.refresh()
         key = self._key(request)
         team = key.team
         route, handler = self._find(request, team)

@@ -1,19 +1,17 @@
 """Lets a client repeat a create without making a second sandbox."""
 
 import hashlib
-import time
 from collections.abc import Awaitable, Callable
 
 import msgspec
 
 from e2b_compat.control.call import Call
 from e2b_compat.http.errors import ApiError
-from engine import Egress, EngineError, Environment, SandboxRecord
+from e2b_compat.services.creates import KEPT_S as KEPT_S
+from e2b_compat.services.creates import Creates, Earlier, Slot
+from engine import Egress, EngineError, Environment, OutcomeUnknown, SandboxRecord
 
-KEPT_S = 24 * 3600
 MAX_KEY_CHARS = 255
-_WHERE = "WHERE owner = ? AND key = ?"
-_in_progress: dict[tuple[str, str], str] = {}
 
 
 async def once(
@@ -22,22 +20,19 @@ async def once(
     if not 0 < len(key) <= MAX_KEY_CHARS:
         raise ApiError(400, f"Idempotency-Key must have 1 to {MAX_KEY_CHARS} characters")
     fingerprint = hashlib.sha256(msgspec.json.encode(request, order="sorted")).hexdigest()
-    slot = (call.team, key)
+    creates, slot = call.services.creates, (call.team, key)
 
     async def work() -> SandboxRecord | ApiError:
-        if slot in _in_progress:
-            if _in_progress[slot] != fingerprint:
-                return _mismatch()
-            return ApiError(
-                409, "a create with this key is in progress", error_code="idempotency_in_progress"
-            )
-        _in_progress[slot] = fingerprint
         try:
-            return await _replay_or_create(call, slot, fingerprint, create)
+            if slot in creates.in_progress:
+                return _replay(Earlier(creates.in_progress[slot], None, True), fingerprint)
+            creates.in_progress[slot] = fingerprint
+            try:
+                return await _replay_or_create(creates, slot, fingerprint, create)
+            finally:
+                del creates.in_progress[slot]
         except ApiError as refusal:
             return refusal  # Raised, it would be logged as a task's unexpected failure.
-        finally:
-            del _in_progress[slot]
 
     # It goes on if the client leaves, since the client can ask again for the outcome.
     result = await call.services.tasks.complete(work())
@@ -47,39 +42,33 @@ async def once(
 
 
 async def _replay_or_create(
-    call: Call,
-    slot: tuple[str, str],
-    fingerprint: str,
-    create: Callable[[], Awaitable[SandboxRecord]],
+    creates: Creates, slot: Slot, fingerprint: str, create: Callable[[], Awaitable[SandboxRecord]]
 ) -> SandboxRecord:
-    database, now = call.services.database, time.time()
-    query = f"SELECT request_hash, sandbox FROM idempotent_creates {_WHERE} AND created_at >= ?"
-    for earlier, saved in await database.read(query, *slot, now - KEPT_S):
-        if earlier != fingerprint:
-            raise _mismatch()
-        if saved is None:
-            message = (
-                "the server stopped during the create with this key; list sandboxes to find it"
-            )
-            raise ApiError(422, message, error_code="idempotency_outcome_unknown")
-        return msgspec.json.decode(saved, type=SandboxRecord)
-    await database.write(
-        ("DELETE FROM idempotent_creates WHERE created_at < ?", (now - KEPT_S,)),
-        ("INSERT INTO idempotent_creates VALUES (?, ?, ?, ?, NULL)", (*slot, fingerprint, now)),
-    )
+    if earlier := await creates.claim(slot, fingerprint):
+        return _replay(earlier, fingerprint)
     try:
         record = await create()
-    except (EngineError, ApiError):
-        await database.write((f"DELETE FROM idempotent_creates {_WHERE}", slot))
+    except BaseException as error:
+        if isinstance(error, EngineError | ApiError) and not isinstance(error, OutcomeUnknown):
+            await creates.release(slot)
+        else:
+            await creates.abandon(slot)
         raise
     # The reply needs no variables or header rules, and they should not outlive the sandbox.
     options = msgspec.structs.replace(record.options, egress=Egress())
     bare = msgspec.structs.replace(record, environment=Environment(), options=options)
-    saved = msgspec.json.encode(bare).decode()
-    await database.write((f"UPDATE idempotent_creates SET sandbox = ? {_WHERE}", (saved, *slot)))
+    await creates.record(slot, msgspec.json.encode(bare).decode())
     return record
 
 
-def _mismatch() -> ApiError:
-    message = "this idempotency key was used with a different request"
-    return ApiError(409, message, error_code="idempotency_request_mismatch")
+def _replay(earlier: Earlier, fingerprint: str) -> SandboxRecord:
+    if earlier.fingerprint != fingerprint:
+        message = "this idempotency key was used with a different request"
+        raise ApiError(409, message, error_code="idempotency_request_mismatch")
+    if earlier.sandbox is not None:
+        return msgspec.json.decode(earlier.sandbox, type=SandboxRecord)
+    if earlier.in_progress:
+        message = "a create with this key is in progress"
+        raise ApiError(409, message, error_code="idempotency_in_progress")
+    message = "the server stopped during the create with this key; list sandboxes to find it"
+    raise ApiError(422, message, error_code="idempotency_outcome_unknown")

@@ -59,7 +59,7 @@ async def set_limits(call: Call) -> Response:
     body = call.body(TeamLimits)
 
     async def work() -> dict[str, object]:
-        async with teams.changing[name]:
+        async with teams.locked(name):
             await teams.set_limits(name, body.over(teams.limits[teams.require(name)]))
             if body.suspended:
                 await call.engine.halt(name)
@@ -78,7 +78,7 @@ async def delete_team(call: Call) -> Response:
         raise ApiError(409, f"the team {name!r} has {things}; --force deletes them with it")
 
     async def work() -> None:
-        async with teams.changing[name]:
+        async with teams.locked(name):
             await teams.set_limits(name, teams.limits[teams.require(name)]._replace(suspended=True))
             if webhooks := services.webhooks:
                 for webhook in webhooks.of_team(name):
@@ -105,7 +105,7 @@ async def list_keys(call: Call) -> Response:
                 "expires": timestamp_or_none(key.expires_at),
                 "last_used": timestamp_or_none(key.used_at),
             }
-            for key in call.services.credentials.all_keys()
+            for key in await call.services.credentials.keys_with_last_use()
         ]
     )
 
@@ -115,7 +115,7 @@ async def create_key(call: Call) -> Response:
     expires_at = None if body.expires is None else parse_time(body.expires, "expires")
     if expires_at is not None and not time.time() < expires_at < 2**37:
         raise InvalidRequest("a key's expiry must be in the future, and before the year 6000")
-    async with teams.changing[teams.require(body.team)]:  # It may be on its way to deletion.
+    async with teams.locked(teams.require(body.team)):  # It may be on its way to deletion.
         team = teams.require(body.team)
         key = await call.services.credentials.new_api_key(team, body.label, expires_at)
     return JsonResponse({"id": key_id(key), "team": team, "key": key}, 201)
@@ -143,6 +143,7 @@ async def _things_of(call: Call, team: str) -> str:
 
 
 def _team_view(call: Call, name: str) -> dict[str, object]:
-    limits = call.services.teams.limits[name]
+    teams = call.services.teams
+    limits = teams.limits[teams.require(name)]
     maxima = {f"max_{each}": getattr(limits, each) for each in _LIMITS}
     return {"name": name, **maxima, "suspended": limits.suspended, "id": team_id(name)}

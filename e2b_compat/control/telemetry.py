@@ -64,7 +64,7 @@ async def logs(call: Call) -> Response:
 
 
 async def gaps(call: Call) -> Response:
-    counts = call.services.gaps.by_team[call.team]
+    counts = await call.services.gaps.of_team(call.team)
     return JsonResponse([{**gap._asdict(), "count": count} for gap, count in counts.items()])
 
 

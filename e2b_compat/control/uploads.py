@@ -41,6 +41,7 @@ async def receive(services: Services, request: Request) -> Response:
         raise ApiError(403, "the upload's signature is wrong")
     if int(expires) < time.time():
         raise ApiError(403, "the upload's address has expired")
+    await services.refresh()
     if (limits := services.teams.limits.get(team)) is None or limits.suspended:
         raise ApiError(403, "the upload's team is suspended or deleted")
     charge_to(request, f"team {team}")

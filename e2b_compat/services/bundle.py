@@ -4,15 +4,17 @@ import functools
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
+from e2b_compat.services.creates import Creates
 from e2b_compat.services.credentials import Credentials
 from e2b_compat.services.gaps import Gaps
 from e2b_compat.services.guests import Guests
 from e2b_compat.services.history_settings import DEFAULT_HISTORY, HistorySettings
 from e2b_compat.services.metrics import Metrics
 from e2b_compat.services.notes import Notes
+from e2b_compat.services.sql import Sql
 from e2b_compat.services.teams import Teams
 from e2b_compat.services.webhooks.service import Webhooks
-from engine import Database, Engine, EngineApi, Tasks
+from engine import Engine, EngineApi, Tasks
 
 MIGRATIONS = (
     """
@@ -41,11 +43,15 @@ MIGRATIONS = (
 )
 
 
+async def _already_current() -> None:
+    """One machine makes every change itself."""
+
+
 @dataclass(frozen=True)
 class Services:
     engine: EngineApi
     credentials: Credentials
-    database: Database
+    database: Sql
     domain: str
     teams: Teams
     gaps: Gaps
@@ -54,6 +60,13 @@ class Services:
     tasks: Tasks = field(default_factory=Tasks)
     history: HistorySettings = DEFAULT_HISTORY
     webhooks: Webhooks | None = None
+    # Takes up what other processes have done to keys, teams and webhooks.
+    refresh: Callable[[], Awaitable[None]] = _already_current
+    shared_creates: Creates | None = None
+
+    @functools.cached_property
+    def creates(self) -> Creates:
+        return self.shared_creates or Creates(self.database)
 
     @functools.cached_property
     def guests(self) -> Guests:

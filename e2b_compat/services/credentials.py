@@ -8,9 +8,11 @@ import secrets
 import time
 from typing import NamedTuple
 
-from engine import OPERATOR, Database, EngineError, NotFound, Tasks
+from e2b_compat.services.sql import Sql, Statement
+from engine import OPERATOR, EngineError, NotFound, Tasks
 
 DEFAULT_TEAM = "default"
+PUBLISHED_LABEL = "printed by env"
 _ID_CHARS = 12
 _SAVE_USES_S = 60
 
@@ -35,7 +37,9 @@ def same(presented: str, expected: str) -> bool:
 class Credentials:
     """Checks keys and derives tokens. A change is finished even if its caller is cancelled."""
 
-    def __init__(self, database: Database, token_key: bytes, tasks: Tasks | None = None) -> None:
+    _SAVE_USE = "UPDATE api_keys SET used_at = ? WHERE hash = ?"
+
+    def __init__(self, database: Sql, token_key: bytes, tasks: Tasks | None = None) -> None:
         self._database, self._token_key, self._tasks = database, token_key, tasks or Tasks()
         self._keys: dict[str, Key] = {}  # By hash, oldest first.
         self._used: set[str] = set()  # Those whose last use has not been saved.
@@ -43,9 +47,12 @@ class Credentials:
         self.metrics_key = self._token("metrics", "")
 
     async def load(self) -> None:
+        self._keys = await self._read_keys()
+
+    async def _read_keys(self) -> dict[str, Key]:
         columns = "hash, owner, label, created_at, expires_at, used_at"
         rows = await self._database.read(f"SELECT {columns} FROM api_keys ORDER BY created_at")
-        self._keys = {hashed: Key(hashed[:_ID_CHARS], *rest) for hashed, *rest in rows}
+        return {hashed: Key(hashed[:_ID_CHARS], *rest) for hashed, *rest in rows}
 
     def team_of(self, api_key: str) -> str | None:
         key = self.find(api_key)
@@ -71,9 +78,9 @@ class Credentials:
 
     async def save_uses(self) -> None:
         used, self._used = self._used & self._keys.keys(), set()
-        sql = "UPDATE api_keys SET used_at = ? WHERE hash = ?"
+        rows = [(self._keys[each].used_at, each) for each in sorted(used)]  # One order of locks.
         try:
-            await self._database.write(*((sql, (self._keys[each].used_at, each)) for each in used))
+            await self._database.write(*((self._SAVE_USE, row) for row in rows))
         except EngineError:  # The disk may be full.
             self._used |= used
 
@@ -81,16 +88,15 @@ class Credentials:
         key = "e2b_" + secrets.token_hex(20)  # Some SDKs check for this shape.
         made = Key(key_id(key), team, label, time.time(), expires_at)
         row = (_hash(key), team, made.created_at, label, expires_at)
-
-        async def work() -> None:
-            await self._database.write(("INSERT INTO api_keys VALUES (?, ?, ?, ?, ?, NULL)", row))
-            self._keys[_hash(key)] = made
-
-        await self._tasks.complete(work())
+        sql = "INSERT INTO api_keys VALUES (?, ?, ?, ?, ?, NULL)"
+        await self._tasks.complete(self._change((sql, row), _hash(key), made))
         return key
 
     def all_keys(self) -> list[Key]:
         return list(self._keys.values())
+
+    async def keys_with_last_use(self) -> list[Key]:
+        return self.all_keys()
 
     async def describe_keys(self) -> list[tuple[str, str, str, float]]:
         """Return each key's id, team, label and time of creation."""
@@ -100,12 +106,15 @@ class Credentials:
         hashed = next((each for each in self._keys if each[:_ID_CHARS] == short), None)
         if hashed is None:
             raise NotFound("no key has that id; `e2b-compat keys list` shows them")
+        sql = "DELETE FROM api_keys WHERE hash = ?"
+        await self._tasks.complete(self._change((sql, (hashed,)), hashed, None))
 
-        async def work() -> None:
-            await self._database.write(("DELETE FROM api_keys WHERE hash = ?", (hashed,)))
+    async def _change(self, statement: Statement, hashed: str, key: Key | None) -> None:
+        await self._database.write(statement)
+        if key:
+            self._keys[hashed] = key
+        else:
             self._keys.pop(hashed, None)
-
-        await self._tasks.complete(work())
 
     def access_token(self, sandbox_id: str) -> str:
         return self._token("access", sandbox_id)

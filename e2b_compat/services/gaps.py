@@ -2,10 +2,10 @@
 
 import collections
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Literal, NamedTuple
 
-_MAX_PER_TEAM = 1000
+MAX_PER_TEAM = 1000
 _log = logging.getLogger(__name__)
 Kind = Literal["missing template", "refused feature", "unknown field", "unknown route"]
 
@@ -15,18 +15,34 @@ class Gap(NamedTuple):
     what: str
     client: str
 
+    def among(self, known: Collection["Gap"]) -> "Gap":
+        """Return the gap that this one is counted as, by a team that has met those."""
+        fits = self in known or len(known) < MAX_PER_TEAM
+        return self if fits else Gap(self.kind, "(others)", "(any)")
+
 
 class Gaps:
     def __init__(self) -> None:
         self.by_team = collections.defaultdict[str, collections.Counter[Gap]](collections.Counter)
 
     def note(self, team: str, kind: Kind, what: str, headers: Mapping[str, str]) -> None:
-        counts, gap = self.by_team[team], Gap(kind, what[:200], _client(headers)[:100])
-        if gap not in counts and len(counts) >= _MAX_PER_TEAM:
-            gap = Gap(kind, "(others)", "(any)")
+        counts = self.by_team[team]
+        gap = Gap(kind, what[:200], _client(headers)[:100]).among(counts)
         if gap not in counts:
             _log.warning("A client, %r, met the %s %r", gap.client, kind, gap.what)
-        counts[gap] += 1
+        self._count(team, gap)
+
+    def _count(self, team: str, gap: Gap) -> None:
+        self.by_team[team][gap] += 1
+
+    async def of_team(self, team: str) -> Mapping[Gap, int]:
+        return self.by_team[team]
+
+    def by_kind(self, team: str) -> Mapping[str, int]:
+        kinds = collections.Counter[str]()
+        for gap, count in self.by_team[team].items():
+            kinds[gap.kind] += count
+        return kinds
 
 
 def _client(headers: Mapping[str, str]) -> str:

@@ -1,11 +1,11 @@
 """The metrics that Prometheus reads from `/metrics`."""
 
-import collections
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator
 
 import prometheus_client
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 
 from e2b_compat.services.gaps import Gaps
 from engine import END_REASONS, BuiltInStatus, Census, Engine, EngineApi, EngineError, Totals
@@ -39,18 +39,24 @@ class Metrics:
             registry=self._registry,
         )
 
+    def add(self, collector: Collector) -> None:
+        self._registry.register(collector)
+
     def observe(self, method: str, route: str, status: int, seconds: float) -> None:
         self._requests.labels(method, route, status).observe(seconds)
 
     async def scrape(self, teams: list[str]) -> bytes:
         """Ask the engine for its figures, and render all the metrics."""
+        await self._gather(teams)
+        of_processes = await self._of_processes() if self._of_processes else b""
+        return of_processes + prometheus_client.generate_latest(self._registry)
+
+    async def _gather(self, teams: list[str]) -> None:
         self._teams = await self._engine.census(teams)
         self._built_ins = await self._engine.built_in_statuses()
         self._free_mib = await self._engine.free_mib()
         with contextlib.suppress(EngineError):  # A damaged history must not hide the rest.
             self._totals = await self._engine.totals(teams)
-        of_processes = await self._of_processes() if self._of_processes else b""
-        return of_processes + prometheus_client.generate_latest(self._registry)
 
     def render(self) -> bytes:
         """Do what `scrape` does, for an engine in this process. This reads every sandbox."""
@@ -88,10 +94,7 @@ class Metrics:
             stalled.add_metric([team], census.stalled)
             memory.add_metric([team], census.memory_mib * 2**20)
             builds.add_metric([team], census.unfinished_builds)
-            kinds = collections.Counter[str]()
-            for gap, count in self._gaps.by_team[team].items():
-                kinds[gap.kind] += count
-            for kind, count in kinds.items():
+            for kind, count in self._gaps.by_kind(team).items():
                 gaps.add_metric([team, kind], count)
         pooled = gauge("pooled_sandboxes", "Ready VMs of a built-in template", "template")
         for each in self._built_ins:

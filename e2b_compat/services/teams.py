@@ -6,12 +6,14 @@ import re
 import time
 import uuid
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 
-from engine import AlreadyExists, Database, InvalidRequest, Limits, NotFound, Tasks
+from e2b_compat.services.sql import Sql
+from engine import AlreadyExists, InvalidRequest, Limits, NotFound, Tasks
 
 _ID_NAMESPACE = uuid.UUID("5f0c1b6e-7a52-4d0e-9c3b-0e2b0c03a7e4")
 # The columns that hold the fields of `Limits`, in their order.
-_COLUMNS = "max_sandboxes, max_disk_mib, max_memory_mib, max_vcpus, max_timeout_s, suspended"
+LIMIT_COLUMNS = "max_sandboxes, max_disk_mib, max_memory_mib, max_vcpus, max_timeout_s, suspended"
 _VALUES = ", ".join("?" * len(Limits._fields))
 
 
@@ -25,7 +27,7 @@ class Teams:
 
     def __init__(
         self,
-        database: Database,
+        database: Sql,
         limits: dict[str, Limits],
         tasks: Tasks | None = None,
         apply: Callable[[str, Limits], Awaitable[None]] | None = None,
@@ -35,8 +37,15 @@ class Teams:
         self.changing = collections.defaultdict[str, asyncio.Lock](asyncio.Lock)  # By team.
 
     async def load(self) -> None:
-        for name, *row in await self._database.read(f"SELECT name, {_COLUMNS} FROM teams"):
+        rows = await self._database.read(f"SELECT name, {LIMIT_COLUMNS} FROM teams")
+        for name in self.limits.keys() - {row[0] for row in rows}:
+            del self.limits[name]
+        for name, *row in rows:
             await self._remember(name, Limits(*row)._replace(suspended=bool(row[-1])))
+
+    def locked(self, name: str) -> AbstractAsyncContextManager[None]:
+        """Keep every other change of this team waiting. It may be gone once the wait is over."""
+        return self.changing[name]
 
     def require(self, name: str) -> str:
         if name not in self.limits:
@@ -49,15 +58,18 @@ class Teams:
                 f"invalid team name {name[:100]!r}: use up to 64 lower-case letters, digits, "
                 "dashes and underscores"
             )
-        if name in self.limits:
+        if name in self.limits or not await self._add(name, limits):
             raise AlreadyExists(f"the team {name!r} exists")
-        sql = (
-            f"INSERT OR REPLACE INTO teams (name, {_COLUMNS}, created_at) VALUES (?, {_VALUES}, ?)"
-        )
+
+    async def _add(self, name: str, limits: Limits) -> bool:
+        """Return False if another process has just added the team."""
+        sql = f"""INSERT OR REPLACE INTO teams (name, {LIMIT_COLUMNS}, created_at)
+            VALUES (?, {_VALUES}, ?)"""
         await self._save(name, limits, sql, (name, *limits, time.time()))
+        return True
 
     async def set_limits(self, name: str, limits: Limits) -> None:
-        sql = f"UPDATE teams SET ({_COLUMNS}) = ({_VALUES}) WHERE name = ?"
+        sql = f"UPDATE teams SET ({LIMIT_COLUMNS}) = ({_VALUES}) WHERE name = ?"
         await self._save(name, limits, sql, (*limits, self.require(name)))
 
     async def delete(self, name: str) -> None:

@@ -13,6 +13,15 @@ MAX_WEBHOOKS = 20  # Of one team.
 _EXPIRY_INTERVAL_S = 600
 
 
+def check_room(webhooks: int) -> None:
+    if webhooks >= MAX_WEBHOOKS:
+        raise InvalidRequest(f"a team can have at most {MAX_WEBHOOKS} webhooks")
+
+
+def no_such_webhook(webhook_id: str) -> NotFound:
+    return NotFound(f"webhook {webhook_id[:64]!r} not found")
+
+
 class Webhooks:
     """A change is finished even if its caller is cancelled."""
 
@@ -23,6 +32,7 @@ class Webhooks:
             tasks,
             days * 86400,
         )
+        self._webhooks: dict[str, Webhook] = {}
         self._couriers: dict[str, Courier] = {}
         self._running: dict[str, asyncio.Task[None]] = {}
         self._changing = asyncio.Lock()
@@ -33,19 +43,18 @@ class Webhooks:
         self._tasks.keep(self._expire_attempts)
 
     def of_team(self, team: str) -> list[Webhook]:
-        return [each.webhook for each in self._couriers.values() if each.webhook.team == team]
+        return [each for each in self._webhooks.values() if each.team == team]
 
     def get(self, team: str, webhook_id: str) -> Webhook:
-        courier = self._couriers.get(webhook_id.lower())
-        if courier is None or courier.webhook.team != team:
-            raise NotFound(f"webhook {webhook_id[:64]!r} not found")
-        return courier.webhook
+        webhook = self._webhooks.get(webhook_id.lower())
+        if webhook is None or webhook.team != team:
+            raise no_such_webhook(webhook_id)
+        return webhook
 
     async def add(self, webhook: Webhook) -> None:
         async def work() -> None:
             async with self._changing:
-                if len(self.of_team(webhook.team)) >= MAX_WEBHOOKS:
-                    raise InvalidRequest(f"a team can have at most {MAX_WEBHOOKS} webhooks")
+                check_room(len(self.of_team(webhook.team)))
                 await self.store.put(webhook, position)
                 self._install(webhook, position)
 
@@ -64,7 +73,7 @@ class Webhooks:
                 position = courier.position if old.enabled else newest
                 await self.store.put(new, position)
                 if old.enabled and new.enabled:
-                    courier.webhook = new
+                    courier.webhook = self._webhooks[new.id] = new
                 else:
                     await self._stop(old.id)
                     self._install(new, position)
@@ -78,6 +87,7 @@ class Webhooks:
             async with self._changing:
                 webhook = self.get(team, webhook_id)
                 await self._stop(webhook.id)
+                del self._webhooks[webhook.id]
                 courier = self._couriers.pop(webhook.id)
                 try:
                     await self.store.delete(webhook.id)
@@ -88,6 +98,7 @@ class Webhooks:
         await self._tasks.complete(work())
 
     def _install(self, webhook: Webhook, position: int) -> None:
+        self._webhooks[webhook.id] = webhook
         courier = self._couriers[webhook.id] = Courier(self._engine, self.store, webhook, position)
         if webhook.enabled:
             self._running[webhook.id] = self._tasks.keep(courier.run)
@@ -103,7 +114,7 @@ class Webhooks:
 
     async def _expire_attempts(self) -> None:
         while True:
-            for webhook_id in list(self._couriers):
+            for webhook_id in list(self._webhooks):
                 with contextlib.suppress(EngineError):
                     await self.store.forget_attempts(webhook_id, time.time() - self._retention_s)
             await asyncio.sleep(_EXPIRY_INTERVAL_S)

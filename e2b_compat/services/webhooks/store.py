@@ -10,6 +10,7 @@ import msgspec
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
+from e2b_compat.services.sql import Sql
 from engine import Database, EventKind, as_json
 
 KEPT_ATTEMPTS = 10_000  # Of each webhook.
@@ -76,7 +77,7 @@ class Bucket(NamedTuple):
 
 
 class WebhookStore:
-    def __init__(self, database: Database, token_key: bytes) -> None:
+    def __init__(self, database: Sql, token_key: bytes) -> None:
         self._database, self.close = database, database.close
         self._cipher = AESGCM(hmac.digest(token_key, b"the secrets of webhooks", "sha256"))
 
