@@ -25,7 +25,7 @@ _summary = msgspec.json.Decoder(SandboxSummary).decode
 
 def history(db: Connection, owner: str, sandbox_id: str) -> SandboxHistory | None:
     row = db.execute(f"{_HISTORIES} WHERE id = ? AND owner = ?", (sandbox_id, owner)).fetchone()
-    return _history(*row) if row else None
+    return decode_history(*row) if row else None
 
 
 def ended(
@@ -37,7 +37,7 @@ def ended(
     sql = f"""{_HISTORIES} WHERE owner = ? AND ended_at NOTNULL AND (ended_at, id) < (?, ?)
         AND instr(summary, ?) ORDER BY ended_at DESC, id DESC"""
     with contextlib.closing(db.execute(sql, (owner, *(after or (math.inf, "")), pair))) as rows:
-        found = itertools.starmap(_history, rows)
+        found = itertools.starmap(decode_history, rows)
         matches = (each for each in found if metadata.items() <= each.sandbox.metadata.items())
         return list(itertools.islice(matches, limit))
 
@@ -76,6 +76,6 @@ def entries(
     return DECODERS[kind].decode(f"[{text or ''}]"), bool(found[1] & 1 << kind)
 
 
-def _history(summary: str, created: str | None, latest: str, trimmed: int) -> SandboxHistory:
+def decode_history(summary: str, created: str | None, latest: str, trimmed: int) -> SandboxHistory:
     first = _event(created) if created else None
     return SandboxHistory(_summary(summary), first, _event(latest), trimmed)
