@@ -61,7 +61,7 @@ def seal_file(
         for window in sorted(changed):
             data = os.pread(fd, WINDOW, window * WINDOW)
             hashes.pop(window, None)
-            digest = window_digest(data)
+            digest = _digest(data)
             if digest:
                 hashes[window] = digest
             if extents is not None and (not digest or (window in fragmented and has_room())):
@@ -90,9 +90,7 @@ def check_file(path: Path, seal: Seal) -> Seal:
     with open(path, "rb", buffering=0) as file:
         fd = file.fileno()
         windows = _windows(files.data_ranges(fd))
-        hashes = {
-            window: window_digest(os.pread(fd, WINDOW, window * WINDOW)) for window in windows
-        }
+        hashes = {window: _digest(os.pread(fd, WINDOW, window * WINDOW)) for window in windows}
     if _pack(hashes) != seal.hashes:
         raise ValueError("was altered")
     return Seal(seal.size, status.st_ino, status.st_mtime_ns, seal.hashes)
@@ -105,6 +103,10 @@ def added_bytes(seal: Seal, parent: Seal | None) -> int:
 
 def window_entries(seal: Seal) -> set[tuple[int, bytes]]:
     return set(_ENTRY.iter_unpack(seal.hashes))
+
+
+def has_hash(window: bytes, digest: bytes) -> bool:
+    return _digest(window) == digest
 
 
 def _compare(
@@ -135,8 +137,7 @@ def _fragmented(extents: list[Extent]) -> set[int]:
     return {window for window, count in pieces.items() if count > 1}
 
 
-def window_digest(data: bytes) -> bytes:
-    """Return a window's hash, which is empty if it is all zeros."""
+def _digest(data: bytes) -> bytes:
     return b"" if _ZEROS.startswith(data) else hashlib.sha256(data).digest()[:16]
 
 

@@ -5,7 +5,6 @@ id is in `archive_uploads` before the first object is written, and moves to `che
 `archive_parts` after the last. So an object whose upload is in none of them is garbage for good.
 """
 
-import asyncio
 import secrets
 from collections.abc import Collection
 from typing import NamedTuple
@@ -61,7 +60,6 @@ class Archive:
     def __init__(self, database: Postgres, objects: Objects, prefix: str) -> None:
         self._database, self.objects = database, objects
         self._marker, self._uploads = f"{prefix}/cluster", f"{prefix}/uploads"
-        self.loop = asyncio.get_running_loop()
 
     @classmethod
     async def open(cls, database: Postgres, objects: Objects) -> "Archive":

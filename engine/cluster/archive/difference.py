@@ -18,7 +18,7 @@ import zstandard
 
 from engine.host.syscalls import punch_hole
 from engine.store import files
-from engine.store.seals import WINDOW, Seal, SealedFile, window_digest, window_entries
+from engine.store.seals import WINDOW, Seal, SealedFile, has_hash, window_entries
 
 _PAGE = 4096
 _WINDOWS = 32
@@ -42,9 +42,9 @@ class Difference:
         with open(source, "rb", buffering=0) as file, self._reading_base() as read_base:
             for window in self._windows(segment):
                 new, old = os.pread(file.fileno(), WINDOW, window * WINDOW), read_base(window)
-                if window_digest(new) != self._new[window]:
+                if not has_hash(new, self._new[window]):
                     raise ValueError("was altered")
-                if not old or window_digest(old) != self._old[window]:
+                if not old or not has_hash(old, self._old[window]):
                     pieces += [_EVERY_PAGE, new]
                     continue
                 starts = [
@@ -84,7 +84,7 @@ class Difference:
                         else old[at : at + _PAGE]
                         for at in range(0, size, _PAGE)
                     )
-                if window_digest(new) != self._new[window]:
+                if not has_hash(new, self._new[window]):
                     raise ValueError("was altered or cut short")
                 files.write_at(file.fileno(), new, window * WINDOW)
 

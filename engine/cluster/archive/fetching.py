@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import secrets
 import shutil
+import threading
 import weakref
 from pathlib import Path
 
@@ -30,6 +31,7 @@ class FetchingStore(CheckpointStore):
     ) -> None:
         super().__init__(volume, key, space)
         self._archive, self._platform = archive, platform
+        self._loop, self._loop_thread = asyncio.get_running_loop(), threading.current_thread()
         self._scratch = volume.root / "transfers"  # What is half fetched or half deleted.
         shutil.rmtree(self._scratch, ignore_errors=True)
         self._scratch.mkdir(mode=0o700, exist_ok=True)
@@ -43,8 +45,9 @@ class FetchingStore(CheckpointStore):
         try:
             return super().manifest(checkpoint_id)
         except CheckpointUnusable:
+            assert threading.current_thread() is not self._loop_thread, "this would never return"
             reading = self._archived_manifest(checkpoint_id)
-            if found := asyncio.run_coroutine_threadsafe(reading, self._archive.loop).result():
+            if found := asyncio.run_coroutine_threadsafe(reading, self._loop).result():
                 return found
             raise
 

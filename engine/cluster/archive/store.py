@@ -1,4 +1,4 @@
-"""A node's checkpoints, whose durable copies are in the archive and whose local ones are a cache."""
+"""A node's checkpoints. The archive has the durable copies, and the local ones are a cache."""
 
 import asyncio
 import collections
@@ -123,7 +123,8 @@ class SharedStore(FetchingStore):
                 checkpoint = await self._obtain(checkpoint_id, disk_only=False)
                 base = checkpoint.manifest.base
                 with contextlib.suppress(Swept), self.pinned(*filter(None, [base])):
-                    return await self._upload(checkpoint)
+                    await self._upload(checkpoint)
+                    return
         raise Unavailable(f"checkpoint {checkpoint_id} was swept away while it was being uploaded")
 
     async def _upload(self, checkpoint: Checkpoint) -> None:

@@ -81,7 +81,7 @@ class Sweep:
                 for key, written_at in batch
                 if written_at <= cutoff
             }
-            # One statement, so that an upload that ends meanwhile is seen in one place or the other.
+            # One statement, so that an upload that ends meanwhile is seen in some table.
             found = await self.database.rows(
                 """SELECT id FROM archive_uploads WHERE id = ANY($1)
                     UNION ALL SELECT upload FROM checkpoints WHERE upload = ANY($1)
