@@ -11,7 +11,8 @@ from engine.history.entries import MOST_KEPT, Entry, EntryKind
 from engine.history.writing import MOST_IN_A_BATCH
 from engine.store.schema import as_json
 
-_BATCHES, _CHUNKS = 500, 5000  # In one transaction, unless a single batch has more.
+# In one transaction, unless a single batch has more. Ten entries count as a further chunk.
+_BATCHES, _CHUNKS = 200, 5000
 ADD_BATCH = """WITH new AS (
         INSERT INTO history_writers AS old VALUES ($1, $2) ON CONFLICT (id)
         DO UPDATE SET batch = $2, wrote_at = now() WHERE old.batch < $2 RETURNING 1)
@@ -19,8 +20,8 @@ ADD_BATCH = """WITH new AS (
     SELECT $3, $4, $5, $6, $7 FROM new"""
 _CHOOSE = f"""SELECT array_agg(number) FROM (
         SELECT number, sum(chunks) OVER (ORDER BY number) - chunks AS before FROM (
-            SELECT number, cardinality(kinds) AS chunks FROM history_batches WHERE number <= $1
-            ORDER BY number LIMIT {_BATCHES}) oldest) summed
+            SELECT number, (SELECT sum(1 + count / 10) FROM unnest(counts) count) AS chunks
+            FROM history_batches WHERE number <= $1 ORDER BY number LIMIT {_BATCHES}) oldest) summed
     WHERE before < {_CHUNKS}"""
 # The tiers are those of `tier_of_sample`. The answer is each list that is over its limit.
 _MOVE = f"""WITH batches AS (DELETE FROM history_batches WHERE number = ANY($1) RETURNING *),

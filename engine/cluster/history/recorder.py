@@ -46,7 +46,8 @@ class SharedRecorder:
 
     async def commit(self, change: Change, event: EventRecord) -> None:
         if not self.enabled:
-            return await self._repository.commit(change)
+            await self._repository.commit(change)
+            return
         await self._repository.commit(change, Put(event))
         if event.event.kind in ("paused", "killed"):  # Readers may no longer ask this node.
             self._tasks.spawn(self._flush(functools.partial(_keys_of, event.sandbox.id)))

@@ -1,5 +1,7 @@
 """Keeps the history within its age and its size. Calls need its lock, and do a bounded amount."""
 
+import math
+
 from engine.cluster.history.tables import CHUNK_SIZE, EVENT_SIZE, SANDBOX_SIZE
 from engine.cluster.postgres import Connection
 from engine.history.trimming import ALL_KINDS, LEAST_ENTRY_SHARE, THINNED_AFTER_S, warn_of_loss
@@ -9,6 +11,9 @@ _MOST_BYTES = 4 * 2**20  # Of entries that one step frees, unless a single sandb
 _ROW_BYTES = 500  # About what deleting an event frees. A sandbox frees several times that.
 _OLD_CHUNKS = f"""SELECT ctid FROM history_entries WHERE tier = $1 AND time < $2
     ORDER BY time LIMIT {_ROWS}"""
+_DELETE_ACTIVITY = f"""WITH gone AS (DELETE FROM history_activity WHERE ctid = ANY(ARRAY(
+        SELECT ctid FROM history_activity WHERE slot < $1 ORDER BY slot LIMIT {_ROWS})) RETURNING 1)
+    SELECT count(*) FROM gone"""
 _CHUNKS_OF = "SELECT ctid FROM history_entries WHERE sandbox = ANY($1)"
 # A sandbox that floods comes first, then those that ended first, then any.
 _TO_EMPTY = f"""UPDATE history_sandboxes SET trimmed = {ALL_KINDS} WHERE id = ANY(ARRAY(
@@ -29,7 +34,7 @@ async def expire(db: Connection, now: float, retention_s: float) -> bool:
         for tier, age_s in {0: retention_s, **THINNED_AFTER_S}.items()
     ]
     deleted.append(await _delete_events(db, "number < $1 ORDER BY number", int(cutoff * 1e6)))
-    await db.execute("DELETE FROM history_activity WHERE slot < ceil($1::float8)::bigint", cutoff)
+    deleted.append(await db.fetchval(_DELETE_ACTIVITY, math.ceil(cutoff)))
     await db.execute("DELETE FROM history_writers WHERE wrote_at < now() - interval '7 days'")
     old = "ended_at < $1 ORDER BY ended_at"
     return await _delete_sandboxes(db, old, cutoff) or _ROWS in deleted

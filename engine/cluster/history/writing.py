@@ -11,13 +11,17 @@ from engine.cluster.postgres import Connection
 from engine.records import EventRecord
 from engine.store.schema import as_json
 
-_EVENTS = 2000  # In one transaction.
+_EVENTS, _BYTES = 2000, 8 * 2**20  # In one transaction.
 NOW = "extract(epoch FROM clock_timestamp())::float8"
-_TAKE = f"""WITH taken AS (
-        DELETE FROM events WHERE number = ANY(ARRAY(
-            SELECT number FROM events WHERE number <= $1 ORDER BY number LIMIT {_EVENTS}))
+_TAKE = f"""WITH oldest AS (
+        SELECT number, octet_length(record) AS size FROM events WHERE number <= $1
+        ORDER BY number LIMIT {_EVENTS}),
+    summed AS (SELECT number, sum(size) OVER (ORDER BY number) - size AS before FROM oldest),
+    taken AS (
+        DELETE FROM events WHERE number = ANY(ARRAY(SELECT number FROM summed
+            WHERE before < {_BYTES}))
         RETURNING number, record)
-    SELECT record FROM taken ORDER BY number"""
+    SELECT number, record FROM taken ORDER BY number"""
 _CHARGING = """ON CONFLICT (owner) DO UPDATE
     SET bytes = old.bytes + excluded.bytes, newest = greatest(old.newest, excluded.newest)"""
 _ADD_SANDBOXES = f"""WITH named (id, owner, summary, latest) AS (
@@ -49,13 +53,13 @@ _record = msgspec.json.Decoder(EventRecord).decode
 
 
 async def move_events(db: Connection, horizon: int) -> bool:
-    """Move some events whose places in the outbox are up to `horizon`. Say whether more are left.
+    """Move some events whose places in the outbox are up to `horizon`. Say if more may be left.
 
     One sandbox's events are committed one after another, so their places are in order.
     """
     if rows := await db.fetch(_TAKE, horizon):
-        await _add_events(db, [_record(text) for (text,) in rows])
-    return len(rows) == _EVENTS
+        await _add_events(db, [_record(text) for _, text in rows])
+    return bool(rows and rows[-1]["number"] < horizon)
 
 
 async def assume_running(db: Connection, records: Sequence[EventRecord]) -> None:
