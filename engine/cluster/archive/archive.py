@@ -10,7 +10,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from engine.cluster.archive.objects import Objects, outage
-from engine.cluster.archive.sweep import Referenced, Sweep
+from engine.cluster.archive.sweep import Referenced, Sweep, is_base
 from engine.cluster.postgres import Connection, Postgres
 
 _MIGRATIONS = [
@@ -93,11 +93,8 @@ class Archive:
         return await self._select("SELECT id FROM checkpoints WHERE id = ANY($1)", ids)
 
     async def bases_in_use(self, ids: Collection[str]) -> set[str]:
-        return await self._select(
-            """SELECT given FROM unnest($1::text[]) given,
-                LATERAL (SELECT FROM checkpoints WHERE base = given LIMIT 1) child""",
-            ids,
-        )
+        sql = f"SELECT given FROM unnest($1::text[]) given WHERE {is_base('given')}"
+        return await self._select(sql, ids)
 
     async def renew(self, ids: Collection[str]) -> set[str]:
         """Return those that are archived, and give each a whole grace period to be named in."""

@@ -16,6 +16,15 @@ Referenced = Callable[[Collection[str]], Awaitable[set[str]]]
 _CUTOFF = "now() - make_interval(secs => $1)"
 
 
+def is_base(column: str) -> str:
+    """Return the SQL condition that a checkpoint is some row's base.
+
+    Most rows share a few bases, so for a plain EXISTS the planner would scan the whole table.
+    """
+    nearest = f"SELECT base FROM checkpoints child WHERE base >= {column} ORDER BY base LIMIT 1"
+    return f"coalesce(({nearest}) = {column}, false)"
+
+
 @dataclass(frozen=True)
 class Sweep:
     database: Postgres
@@ -50,8 +59,7 @@ class Sweep:
         await self._delete(
             "checkpoints",
             "id",
-            f"""id = ANY($2) AND unnamed_since <= {_CUTOFF}
-                AND NOT EXISTS (SELECT FROM checkpoints child WHERE child.base = checkpoints.id)""",
+            f"id = ANY($2) AND unnamed_since <= {_CUTOFF} AND NOT {is_base('checkpoints.id')}",
             list(unnamed),
         )
 
