@@ -74,11 +74,12 @@ class SharedStore(FetchingStore):
                     await self._uploads.join(each, functools.partial(self._publish, each))
 
     async def delete(self, checkpoint_ids: Collection[str]) -> None:
-        """Delete local copies, except those that have come into use since they were chosen."""
+        """Delete local copies, even pinned ones, but none that comes into use during the call."""
+        idle = {each for each in checkpoint_ids if not self._is_in_use(each)}
         for each in checkpoint_ids:
-            if each in self._loading:
+            if each in idle and self._is_in_use(each):
                 self.released.add(each)
-            elif not self.is_pinned(each):
+            else:
                 self._loaded_at.pop(each, None)
                 doomed = self._scratch / secrets.token_hex(10)
                 try:  # At once, so that a load finds all of it or none.
@@ -103,8 +104,12 @@ class SharedStore(FetchingStore):
             for each in batch:
                 if self.free_mib() >= wanted_mib:
                     return
-                if each in archived and self._loaded_at.get(each, 0) <= time.time() - idle_s:
+                is_recent = self._loaded_at.get(each, 0) > time.time() - idle_s
+                if each in archived and not is_recent and not self._is_in_use(each):
                     await self.delete([each])
+
+    def _is_in_use(self, checkpoint_id: str) -> bool:
+        return self.is_pinned(checkpoint_id) or checkpoint_id in self._loading
 
     def _oldest_first(self) -> list[str]:
         def used_at(checkpoint_id: str) -> float:

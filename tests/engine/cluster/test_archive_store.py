@@ -107,7 +107,7 @@ async def test_callers_share_a_transfer_that_outlives_any_of_them(stores, monkey
     first, second = (asyncio.create_task(node.publish(saved.id)) for _ in range(2))
     await reached.wait()
     first.cancel()
-    await node.delete([saved.id])
+    await node.collect([])
     with pytest.raises(Unavailable, match="has not uploaded it yet"):
         await other.load(saved.id, "team")
     go.set()
@@ -246,6 +246,17 @@ async def test_eviction_takes_the_least_recently_loaded_that_can_come_back(store
         await node.evict({kept}, 5, idle_s=0)
     await loading
     assert node.ids() == {old, kept, pinned, unpublished}
+
+
+async def test_a_deletion_spares_only_what_is_pinned_after_it_began(stores):
+    node = stores.node()
+    early, late = [(await save(node)).id for _ in range(2)]
+    with node.pinned(early):
+        deleting = asyncio.create_task(node.delete([early, late]))
+        await asyncio.sleep(0)
+        with node.pinned(late):
+            await deleting
+    assert node.ids() == {late}
 
 
 async def test_a_fetched_part_goes_with_its_last_checkpoint(stores, pause):
