@@ -1,6 +1,6 @@
 # The server and its tests need root. sudo-rs keeps only the variables that are named.
 KEPT := XDG_CONFIG_HOME %_proxy %_PROXY APT_CONFIG PIP_% NPM_CONFIG_% npm_config_% SSL_CERT_% \
-	%_CA_BUNDLE NODE_EXTRA_CA_CERTS E2B_COMPAT_% TEST_% PYTEST_%
+	%_CA_BUNDLE NODE_EXTRA_CA_CERTS E2B_COMPAT_% TEST_% PYTEST_% CONDA_% MAMBA_%
 KEPT_LIST := $(shell echo HOME $(filter $(KEPT),$(.VARIABLES)) | tr ' ' ,)
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=$(KEPT_LIST))
 BIN := $(CURDIR)/.venv/bin
@@ -8,7 +8,7 @@ BIN := $(CURDIR)/.venv/bin
 SEALED := $(AS_ROOT) $(BIN)/python -B -m tests.support.sealed
 PYTEST := $(BIN)/python -B -m pytest -p no:cacheprovider
 
-.PHONY: demo test test-host quick soak lint lock setup test-setup
+.PHONY: demo test test-host test-cluster quick soak lint lock setup test-setup
 
 demo: setup
 	$(AS_ROOT) $(BIN)/e2b-compat run --templates base -- $(BIN)/python examples/hello.py
@@ -24,6 +24,10 @@ soak: test-setup
 
 test-host: test-setup
 	$(AS_ROOT) $(BIN)/python -B -m tests.host --verbose --durations 10 $(ARGS)
+
+test-cluster: test-setup
+	$(AS_ROOT) env "TEST_MICROMAMBA=$$(command -v micromamba)" \
+		$(BIN)/python -B -m tests.cluster --verbose --durations 10 $(ARGS)
 
 lint: test-setup
 	$(BIN)/ruff check
