@@ -24,9 +24,15 @@ _PREFIX = "E2B_COMPAT_"
 _LABEL = r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"
 _Path = Annotated[str, Meta(min_length=1, pattern="^[^\0]*$")]
 _Mirror = Annotated[str, Meta(pattern=r"^[a-zA-Z0-9.-]+(:[0-9]{1,5})?(/[a-z0-9._-]+)*\Z")]
-_PATHS = ("data_dir", "tls_cert", "tls_key", "kernel", "firecracker_dir", "cache_dir")
+_Name = Annotated[str, Meta(pattern=r"^[\w.:-]{1,253}\Z")]
+_PATHS = (
+    "data_dir", "tls_cert", "tls_key", "kernel", "firecracker_dir", "cache_dir", "cluster_key",
+)  # fmt: skip
 _FORMS = dict.fromkeys(_PATHS, "a path") | {
     "listen": "HOST:PORT, such as 0.0.0.0:443",
+    "node_listen": "HOST:PORT, such as 0.0.0.0:7443",
+    "node_name": "a name of letters, digits, dots and dashes",
+    "node_address": "an IP address",
     "domain": "a name such as sandbox.example.com",
     "registry_mirror": "HOST[:PORT][/PATH], with no scheme",
 }
@@ -116,6 +122,29 @@ class Settings(msgspec.Struct, frozen=True, dict=True):
         bool, Meta(description="keep the text of commands too, although it can hold secrets")
     ] = False
 
+    database: Annotated[
+        str | None, Meta(description="a cluster's PostgreSQL: postgresql://USER:PASSWORD@HOST/NAME")
+    ] = None
+    object_store: Annotated[
+        str | None, Meta(description="a cluster's checkpoints: s3://BUCKET, or a shared directory")
+    ] = None
+    cluster_key: Annotated[
+        _Path | None, Meta(description="a file with the secret that a cluster's processes share")
+    ] = None
+    lease_s: Annotated[
+        float, Meta(ge=10, le=86400, description="how long a silent node keeps its sandboxes")
+    ] = 120
+    node_name: Annotated[_Name | None, Meta(description="if not the host's name")] = None
+    node_listen: Annotated[str, Meta(description="HOST:PORT on which a node serves fronts")] = (
+        "0.0.0.0:7443"
+    )
+    node_address: Annotated[
+        _Name | None, Meta(description="where fronts reach a node, if not as the database sees it")
+    ] = None
+    durable_pauses: Annotated[
+        bool, Meta(description="have a node answer a pause only once it is in the object store")
+    ] = False
+
     @functools.cached_property
     def places(self) -> dict[str, str]:
         """Where each setting was given: its flag, its variable, or its line of the file."""
@@ -130,9 +159,13 @@ class Settings(msgspec.Struct, frozen=True, dict=True):
 
     @property
     def address(self) -> tuple[str, int]:
-        match = re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):(\d{1,5})", self.listen, re.ASCII)
+        return self.address_in("listen")
+
+    def address_in(self, name: str) -> tuple[str, int]:
+        text = getattr(self, name)
+        match = re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):(\d{1,5})", text, re.ASCII)
         if not match or int(match[3]) > 65535:
-            raise self.mistake("listen", _FORMS["listen"], self.listen)
+            raise self.mistake(name, _FORMS[name], text)
         return match[1] or match[2], int(match[3])
 
     @property
@@ -201,6 +234,7 @@ def load_settings(
     settings = msgspec.convert(values, Settings)
     settings.places.update(places)
     settings.public_domain(settings.address[1])
+    settings.address_in("node_listen")
     for name, other in (("tls_cert", "tls_key"), ("tls_key", "tls_cert")):
         if name in values and other not in values:
             raise UsageError(f"{places[name]} and {other} ({flag(other)}) go together; set both")

@@ -55,6 +55,7 @@ from engine.history.metering import Activity, Period, Totals
 from engine.host import confinement, hardware
 from engine.host.network import isolate
 from engine.local import Engine, LocalEngine
+from engine.node_api import LINK_PATH, NodeApi
 from engine.records import (
     BUILT_IN,
     DEFAULT_TAG,
@@ -84,12 +85,13 @@ from engine.records import (
 from engine.remote.client import Client
 from engine.remote.frames import ProtocolError
 from engine.remote.server import serve_calls
+from engine.remote.streams import end_when_silent
 from engine.sandboxes.events import Changed, Disconnected, Event, Missed
 from engine.sandboxes.quotas import Limits
 from engine.sandboxes.sandbox import LogEntry, Sample, Sandbox
 from engine.sandboxes.service import Spawns
 from engine.store.database import Database
-from engine.store.directory import DirectoryInUse, claim_directory, raise_format
+from engine.store.directory import DirectoryInUse, claim_directory, is_of_node, raise_format
 from engine.store.files import read_or_make_key, sync, write_durably
 from engine.store.manifest import Checkpoint
 from engine.store.repository import SandboxQuery
@@ -119,6 +121,7 @@ __all__ = [
     "DEFAULT_SHAPE",
     "DEFAULT_TAG",
     "END_REASONS",
+    "LINK_PATH",
     "MAX_COMMAND_CHARS",
     "OPERATOR",
     "RANDOM_HANDLE_PREFIX",
@@ -175,6 +178,7 @@ __all__ = [
     "LogEntry",
     "LogQuery",
     "Missed",
+    "NodeApi",
     "NotFound",
     "Note",
     "OnTimeout",
@@ -233,9 +237,11 @@ __all__ = [
     "claim_directory",
     "confinement",
     "end_to_end",
+    "end_when_silent",
     "explained",
     "failpoint",
     "hardware",
+    "is_of_node",
     "isolate",
     "issue_certificate",
     "keep_running",

@@ -10,6 +10,7 @@ from typing import Annotated, Literal, NamedTuple, Protocol
 
 import msgspec
 from msgspec import Meta
+from msgspec.structs import replace
 
 from engine.egress.messages import Decision, PostResult
 from engine.errors import EngineError, Failure
@@ -56,6 +57,7 @@ class SandboxStatus(msgspec.Struct, frozen=True):
     changing: bool = False
     stall: str | None = None
     damaged: bool = False
+    elsewhere: bool = False  # Another node of the cluster has it.
 
     @property
     def paused(self) -> bool:
@@ -368,3 +370,12 @@ class EngineApi(Protocol):
 def snapshot_place(snapshot: Tagged) -> Place:
     """Return what `snapshots` orders by. A cursor that lacks the tag skips to the next snapshot."""
     return snapshot.build.created_at, f"{snapshot.template.id}:{snapshot.tag}"
+
+
+def brief(record: SandboxRecord) -> SandboxRecord:
+    """Return a record as `EngineApi` hands it out."""
+    return replace(
+        record,
+        options=replace(record.options, egress=Egress()),
+        environment=replace(record.environment, variables={}, start="", launch=None),
+    )

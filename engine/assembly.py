@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 
 from engine.config import EngineConfig
 from engine.egress.authority import Authorities
@@ -14,6 +14,7 @@ from engine.egress.supervisor import Gateway
 from engine.egress.vault import Vault
 from engine.errors import HostError, explained
 from engine.history.database import HistoryDatabase
+from engine.history.interfaces import Reading, Recording
 from engine.history.recorder import Recorder
 from engine.history.service import History
 from engine.host.volume import Volume
@@ -64,58 +65,60 @@ async def open_engine(
 
     The caller holds `claim_directory`. `variables_of` adds to each sandbox's variables.
     """
-    async with contextlib.AsyncExitStack() as stack:
+    async with Assembly(config, backend) as assembly:
+        yield await assembly.open(recipes, variables_of)
+
+
+class Assembly(contextlib.AsyncExitStack):
+    """The engine of one machine. A cluster's node overrides some of its steps."""
+
+    def __init__(self, config: EngineConfig, backend: Backend) -> None:
+        super().__init__()
+        self.config, self.backend, self.tasks = config, backend, Tasks()
+
+    async def open(self, recipes: list[Recipe], variables_of: VariablesOf) -> LocalEngine:
+        def plan_of(record: SandboxRecord) -> Plan:
+            egress, authority = record.options.egress, authorities.pem(record.environment.authority)
+            return Plan(egress, vault.values_for(record.owner, egress), authority)
+
+        config, tasks = self.config, self.tasks
         with explained("open the store"):
             volume = Volume(config.data_dir, config.store_size_mib)
             await asyncio.to_thread(volume.attach)
             space = Space(volume, config.store_reserve_mib)
-            stack.callback(_detach_if_idle, volume, space)
-            tables = await _open_tables(config, volume)
-            stack.push_async_callback(tables.close)
-            history_database = await HistoryDatabase.open(config.data_dir / "history.db")
-            stack.push_async_callback(history_database.close)
-            tasks = Tasks()
-            stack.push_async_callback(tasks.drain)
+            self.callback(_detach_if_idle, volume, space)
+            tables = await self._open_tables(volume)
+            self.push_async_callback(tables.close)
+            history = await self._open_history(tables)
+            self.push_async_callback(tasks.drain)
             verifying = tasks.spawn(tables.repository.verify())
             if (await asyncio.wait([verifying], timeout=_VERIFYING_S))[0]:
                 verifying.result()
             await asyncio.to_thread(space.open)
             store_key = files.read_or_make_key(config.data_dir / "store.key")
-            store = CheckpointStore(volume, store_key, space)
-            parts = await asyncio.to_thread(import_parts, volume.root, backend.parts)
+            store = self._new_store(volume, store_key, space)
             authorities = Authorities(config.data_dir / "egress-ca")
             vault_key = files.read_or_make_key(config.data_dir / "secrets.key")
-            mirrors = await asyncio.to_thread(load_mirrors, config.data_dir / "mirrors")
-            gateway = Gateway(
-                config.egress, mirrors, host_name(config.data_dir), gateway_uid(config.data_dir)
-            )
-            machines = Machines(
-                config, store, volume.root / "vms", backend.platform, parts, gateway
-            )
-            stack.callback(machines.close)
-            await stack.enter_async_context(gateway.running())
+            machines = await self._open_machines(volume, store)
+            gateway = await self._start_gateway()
 
-        def plan_of(record: SandboxRecord) -> Plan:
-            egress, authority = record.options.egress, authorities.pem(record.environment.authority)
-            return Plan(egress, vault.values_for(record.owner, egress), authority)
-
-        recorder = Recorder(history_database, tables.repository, config.history, tasks)
-        stack.push_async_callback(recorder.flush)
+        recorder = history.recorder
+        self.push_async_callback(recorder.flush)
         vault = Vault(tables.secrets, vault_key, tasks, gateway.update_owner)
-        pool = Pool(machines, tasks, config.pool_size)
-        collector = Collector(store, tables, pool, tasks, verifying)
+        pool = self.pool = Pool(machines, tasks, config.pool_size)
+        collector = self.collector = Collector(store, tables, pool, tasks, verifying)
         catalog = Catalog(tables, store, tasks, collector.request)
         build_vms = BuildVms(machines, store, authorities, collector.request)
-        booter = Booter(catalog, store, build_vms, tasks, config.labels)
+        booter = self.booter = Booter(catalog, store, build_vms, tasks, config.labels)
         built_ins = BuiltIns(catalog, store, booter, pool, tasks, authorities, config.cache_dir)
         cache = BuildCache(tables.layers, store, volume.root / "uploads", config.build_cache_mib)
         bases = Bases(built_ins, catalog, booter, authorities, config.registry_mirror)
-        index = SandboxIndex(map(Sandbox, await tables.repository.unpaused()), tables, recorder.add)
-        quotas = Quotas(tables, store, index, cache)
+        index = self._new_index(map(Sandbox, await tables.repository.unpaused()), tables, recorder)
+        quotas = self._new_quotas(tables, store, index, cache)
         builds = Builds(
             tables.jobs, catalog, build_vms, cache, bases, quotas, volume.root / "logs", tasks
         )
-        transitions = Transitions(
+        transitions = self.transitions = Transitions(
             tables,
             store,
             machines,
@@ -127,29 +130,26 @@ async def open_engine(
             collector.request,
             recorder,
         )
-        stack.push_async_callback(tasks.drain)
-        stack.push_async_callback(tasks.stop_loops)
+        self.push_async_callback(tasks.drain)
+        self.push_async_callback(tasks.stop_loops)
         guard, sampler = DiskGuard(machines, space, quotas, index, tasks), UsageSampler(index.by_id)
         for loop in (machines.watch, sampler.run, guard.run, guard.keep_space_ready):
             tasks.keep(loop)
-        stack.push_async_callback(tasks.drain)
+        self.push_async_callback(tasks.drain)
         await recovery.recover(transitions, machines, tasks)
         recorder.assume_running(each.record for each in index.by_id.values())
         tasks.keep(recorder.run)  # Only now, or it would count lost sandboxes as having run on.
-        stack.push_async_callback(recovery.suspend_all, transitions)
-        stack.push_async_callback(tasks.drain)
-        stack.callback(build_vms.close)
-        await stack.enter_async_context(pool.running())
-        await stack.enter_async_context(built_ins.installing(recipes))
-        await stack.enter_async_context(builds.running())
+        self._after_recovery()
+        self.push_async_callback(tasks.drain)
+        self.callback(build_vms.close)
+        await self.enter_async_context(pool.running())
+        await self.enter_async_context(built_ins.installing(recipes))
+        await self.enter_async_context(builds.running())
         catch_up = functools.partial(booter.catch_up, tables.templates.rows)
-        for loop in (
-            catch_up,
-            collector.sweep,
-            Retention(tables.repository, transitions, tasks).run,
-        ):
-            stack.callback(tasks.keep(loop).cancel)
-        yield LocalEngine(
+        retention = Retention(tables.repository, transitions, tasks)
+        for loop in (catch_up, collector.sweep, retention.run):
+            self.callback(tasks.keep(loop).cancel)
+        return LocalEngine(
             Sandboxes(tables, store, catalog, built_ins, booter, pool, quotas, transitions, tasks),
             catalog,
             built_ins,
@@ -160,20 +160,56 @@ async def open_engine(
             Sharing(catalog, build_vms, booter, tasks),
             index,
             tables.repository,
-            History(history_database, recorder),
+            history,
             Owners(tables, transitions, quotas, builds, vault, recorder, tasks),
         )
 
-
-async def _open_tables(config: EngineConfig, volume: Volume) -> Tables:
-    path = config.data_dir / "sandboxes.db"
-    # Against an empty database, everything in the store would look like garbage.
-    if not (path.exists() and path.stat().st_size) and any(volume.root.glob("checkpoints/*")):
-        raise HostError(
-            f"{path} is missing or empty but the store is not; restore it from a backup"
+    async def _open_machines(self, volume: Volume, store: CheckpointStore) -> Machines:
+        config, home = self.config, self.config.data_dir
+        parts = await asyncio.to_thread(import_parts, volume.root, self.backend.parts)
+        mirrors = await asyncio.to_thread(load_mirrors, home / "mirrors")
+        self.gateway = Gateway(config.egress, mirrors, host_name(home), gateway_uid(home))
+        self.machines = Machines(
+            config, store, volume.root / "vms", self.backend.platform, parts, self.gateway
         )
-    raise_format(config.data_dir)
-    return await Tables.open(path)
+        self.callback(self.machines.close)
+        return self.machines
+
+    async def _start_gateway(self) -> Gateway:
+        await self.enter_async_context(self.gateway.running())
+        return self.gateway
+
+    async def _open_tables(self, volume: Volume) -> Tables:
+        path = self.config.data_dir / "sandboxes.db"
+        # Against an empty database, everything in the store would look like garbage.
+        if not (path.exists() and path.stat().st_size) and any(volume.root.glob("checkpoints/*")):
+            raise HostError(
+                f"{path} is missing or empty but the store is not; restore it from a backup"
+            )
+        raise_format(self.config.data_dir)
+        return await Tables.open(path)
+
+    async def _open_history(self, tables: Tables) -> Reading:
+        database = await HistoryDatabase.open(self.config.data_dir / "history.db")
+        self.push_async_callback(database.close)
+        recorder = Recorder(database, tables.repository, self.config.history, self.tasks)
+        return History(database, recorder)
+
+    def _new_store(self, volume: Volume, key: bytes, space: Space) -> CheckpointStore:
+        return CheckpointStore(volume, key, space)
+
+    def _new_index(
+        self, sandboxes: Iterable[Sandbox], tables: Tables, recorder: Recording
+    ) -> SandboxIndex:
+        return SandboxIndex(sandboxes, tables, recorder.add)
+
+    def _new_quotas(
+        self, tables: Tables, store: CheckpointStore, index: SandboxIndex, cache: BuildCache
+    ) -> Quotas:
+        return Quotas(tables, store, index, cache)
+
+    def _after_recovery(self) -> None:
+        self.push_async_callback(recovery.suspend_all, self.transitions)
 
 
 def _detach_if_idle(volume: Volume, space: Space) -> None:

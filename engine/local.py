@@ -13,7 +13,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from engine import api
-from engine.api import LONGEST_S, SandboxStatus
+from engine.api import LONGEST_S, SandboxStatus, brief
 from engine.egress.messages import Decision, PostResult
 from engine.egress.policy import Policy
 from engine.egress.supervisor import Gateway
@@ -22,8 +22,8 @@ from engine.egress.vault import Vault
 from engine.errors import Failure, GuestUnavailable, InvalidRequest, NotFound
 from engine.history.entries import Process
 from engine.history.events import EventQuery, SandboxHistory
+from engine.history.interfaces import Reading
 from engine.history.metering import Activity, Period, PeriodUse, Totals
-from engine.history.service import History
 from engine.records import (
     BUILT_IN,
     SHARED,
@@ -84,7 +84,7 @@ class LocalEngine(Engine):
     _index: SandboxIndex
     _repository: Repository
     # `open_engine` supplies these. Earlier releases had neither, hence the defaults.
-    _history: History = _MISSING
+    _history: Reading = _MISSING
     _owners: Owners = _MISSING
 
     async def create(
@@ -104,7 +104,7 @@ class LocalEngine(Engine):
             memory_mib=memory_mib,
             cause=Cause.asked(by),
         )
-        return _brief(sandbox.record)
+        return brief(sandbox.record)
 
     async def describe(self, owner: str, sandbox_id: str) -> api.SandboxDetails:
         record = (await self.sandboxes.load(owner, sandbox_id)).record
@@ -142,7 +142,7 @@ class LocalEngine(Engine):
             on_timeout=on_timeout,
             cause=Cause.asked(by),
         )
-        return api.Connected(_brief(sandbox.record), resumed)
+        return api.Connected(brief(sandbox.record), resumed)
 
     async def pause(
         self, owner: str, sandbox_id: str, memory: bool = True, strict: bool = False, by: str = ""
@@ -155,7 +155,7 @@ class LocalEngine(Engine):
     ) -> list[api.Forked]:
         sandbox = await self.sandboxes.load(owner, sandbox_id)
         return [
-            api.Forked(_brief(child.record), None)
+            api.Forked(brief(child.record), None)
             if isinstance(child, Sandbox)
             else api.Forked(None, Failure.of(child))
             for child in await self.sandboxes.fork(sandbox, count, timeout_s, Cause.asked(by))
@@ -445,9 +445,9 @@ class LocalEngine(Engine):
     def _status(self, record: SandboxRecord) -> SandboxStatus:
         as_of, live = self._index.events.last, self._index.in_memory(record.id)
         if live is None:
-            return SandboxStatus(_brief(record), as_of, damaged=record.damaged)
+            return SandboxStatus(brief(record), as_of, damaged=record.damaged)
         return SandboxStatus(
-            _brief(record), as_of, live.serving, live.changing, live.stall, live.damaged
+            brief(record), as_of, live.serving, live.changing, live.stall, live.damaged
         )
 
 
@@ -467,14 +467,6 @@ def _checked_egress(egress: Egress) -> Egress:
         deny=egress.deny_networks,
         dns_servers=egress.dns_servers,
         rules=egress.rules,
-    )
-
-
-def _brief(record: SandboxRecord) -> SandboxRecord:
-    return replace(
-        record,
-        options=replace(record.options, egress=Egress()),
-        environment=replace(record.environment, variables={}, start="", launch=None),
     )
 
 

@@ -284,7 +284,7 @@ class Loss(msgspec.Struct, frozen=True):
 EventKind = Literal["created", "updated", "paused", "resumed", "checkpointed", "killed"]
 Reason = Literal[
     "request", "admin", "timeout", "retention", "lost", "abandoned", "traffic", "server_stop",
-    "server_start", "damage",
+    "server_start", "damage", "drain",
 ]  # fmt: skip
 END_REASONS: dict[Reason, str] = {
     "request": "a client killed it",

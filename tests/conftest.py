@@ -32,7 +32,7 @@ os.environ["E2B_DOMAIN"] = "nowhere.localhost:1"
 
 # `make test` has two workers. Each takes one group at a time, in this order. The short groups come
 # last, so that neither worker is left with much to do alone.
-GROUPS = ["lane", "main", "interpreter", "builds", "egress", "upgrade", "operation"]
+GROUPS = ["lane", "main", "interpreter", "builds", "cluster", "egress", "upgrade", "operation"]
 
 
 def group_of(item):
@@ -41,6 +41,8 @@ def group_of(item):
             return "lane"
         case ["releases", "test_upgrade.py"]:
             return "upgrade"
+        case ["cluster", _]:
+            return "cluster"
         case ["e2e", folder, _]:
             return folder
     return "main"
@@ -55,7 +57,7 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.timeout(1200))
         if "debian_host" in item.fixturenames:
             item.add_marker("host")
-        if {"ca_directory", "debian_host"} & set(item.fixturenames):
+        if {"ca_directory", "debian_host", "cluster"} & set(item.fixturenames):
             item.add_marker("vm")
 
 

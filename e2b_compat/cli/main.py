@@ -8,7 +8,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from e2b_compat.cli import sandboxes, upkeep
+from e2b_compat.cli import cluster, sandboxes, upkeep
 from e2b_compat.cli.parsing import add_command
 from e2b_compat.cli.run import ALREADY_SERVING, run_command
 from e2b_compat.client_file import ClientFile
@@ -52,6 +52,7 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument("--only", type=_names, default=[], metavar="NAME,...", help="just these")
     sandboxes.add_commands(commands)
     upkeep.add_commands(commands)
+    cluster.add_commands(commands)
     return parser
 
 
@@ -62,6 +63,10 @@ def _names(text: str) -> list[str]:
 def _serve(settings: Settings, _arguments: argparse.Namespace) -> int:
     if os.geteuid() != 0:
         raise UsageError("the server needs root, to confine its VMs; run it with sudo")
+    if settings.database:
+        raise UsageError(
+            "with a cluster's database set, run `e2b-compat node` or `e2b-compat front`"
+        )
     hangups.catch()  # Before the imports, which take a while.
     import engine
     from e2b_compat.server.main import serve

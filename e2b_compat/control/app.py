@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Sequence
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -24,12 +25,14 @@ _OTHER_LOGINS = ("authorization", "x-admin-token", "x-supabase-token")
 
 
 class ControlPlane:
-    def __init__(self, services: Services) -> None:
+    def __init__(
+        self, services: Services, more_routes: Sequence[tuple[str, str, Handler]] = ()
+    ) -> None:
         self._services = services
         self._bodies = Budget(each=16 * MAX_BODY_BYTES, in_all=64 * MAX_BODY_BYTES)
         self._routes = [
             (methods.split(), path, compile_path(path)[0], handler)
-            for methods, path, handler in (*TEAM_ROUTES, *OPERATOR_ROUTES)
+            for methods, path, handler in (*more_routes, *TEAM_ROUTES, *OPERATOR_ROUTES)
         ]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

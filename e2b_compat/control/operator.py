@@ -47,6 +47,10 @@ async def metrics_key(call: Call) -> Response:
     return JsonResponse({"key": call.services.credentials.metrics_key})
 
 
+async def no_nodes(_call: Call) -> Response:
+    raise NotFound("this server is one machine, and has no nodes; see docs/cluster.md")
+
+
 async def disk(call: Call) -> Response:
     teams = []
     for name, limits in sorted(call.services.teams.limits.items()):

@@ -137,6 +137,7 @@ OPERATOR_ROUTES: list[tuple[str, str, Handler]] = [
     ("PUT", "/operator/shared-templates/{name}", operator.publish),
     ("DELETE", "/operator/shared-templates/{name}", operator.unpublish),
     ("GET", "/operator/metrics-key", operator.metrics_key),
+    (_ANY, "/operator/nodes{rest:path}", operator.no_nodes),  # A front has its own.
     ("GET", "/operator/disk", operator.disk),
     ("POST", "/operator/prune", operator.prune),
 ]

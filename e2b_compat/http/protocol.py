@@ -191,7 +191,7 @@ def charge_to(request: Request, holder: str | None) -> None:
 
 @contextlib.asynccontextmanager
 async def serving(
-    app: ASGIApp, sockets: list[socket.socket], tls: ssl.SSLContext
+    app: ASGIApp, sockets: list[socket.socket], tls: ssl.SSLContext, grace_s: float = _STOP_GRACE_S
 ) -> AsyncIterator[None]:
     config = uvicorn.Config(
         app,
@@ -218,8 +218,10 @@ async def serving(
         await acceptors.stop_loops()
         for sock in sockets:
             sock.close()
+        for each in list(state.connections):
+            each.shutdown()  # It closes now if it is idle, or else after its reply.
         if state.tasks:
-            await asyncio.wait(state.tasks, timeout=_STOP_GRACE_S)
+            await asyncio.wait(state.tasks, timeout=grace_s)
         for task in state.tasks:
             task.cancel()
         for connection in list(state.connections):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ssl
+from collections.abc import Callable
 
 import h11
 from starlette.requests import ClientDisconnect, Request
@@ -61,7 +62,7 @@ async def serve_port(
     try:
         async with contextlib.AsyncExitStack() as stack:
             streams = await _dial(stack, guest, port, ingress)
-            exchange = _Exchange(guest, streams, request, send)
+            exchange = Exchange(streams, request, send, lambda: guest.ended)
             await exchange.run(
                 headers.for_guest(request, sandbox.record, port, services.credentials)
             )
@@ -96,24 +97,23 @@ async def _dial(
     return await attempt()
 
 
-class _Exchange:
-    def __init__(self, guest: Guest, streams: Streams, request: Request, send: Send) -> None:
-        self._guest, self._request, self._send = guest, request, send
+class Exchange:
+    """One request and its reply. `was_cut` says whether our side ended the connection."""
+
+    def __init__(
+        self, streams: Streams, request: Request, send: Send, was_cut: Callable[[], bool]
+    ) -> None:
+        self._request, self._send, self._was_cut = request, send, was_cut
         self._reader, self._writer = streams
         self._writes = BatchedWrites(self._writer.transport)
         self._http = h11.Connection(h11.CLIENT, MAX_HEAD_BYTES)
         self._events = 0
 
     async def run(self, request_headers: Headers) -> None:
-        scope = self._request.scope
-        target = scope["raw_path"] + (
-            b"?" + scope["query_string"] if scope["query_string"] else b""
-        )
-        request = h11.Request(method=scope["method"], target=target, headers=request_headers)
         # Started before the head is written, so a body that has arrived joins it in one packet.
         sending = watched(self._send_body())  # The guest may answer before it ends.
         try:
-            self._writes.write(self._http.send(request))
+            self._write_head(request_headers)
             while isinstance(head := await self._next_event(), h11.InformationalResponse):
                 if head.status_code == 101:
                     await self._upgrade(head)
@@ -123,6 +123,13 @@ class _Exchange:
             await self._relay_response(head)
         finally:
             sending.cancel()
+
+    def _write_head(self, request_headers: Headers) -> None:
+        scope = self._request.scope
+        query = b"?" + scope["query_string"] if scope["query_string"] else b""
+        target = scope["raw_path"] + query
+        request = h11.Request(method=scope["method"], target=target, headers=request_headers)
+        self._writes.write(self._http.send(request))
 
     async def _send_body(self) -> None:
         try:
@@ -166,7 +173,7 @@ class _Exchange:
             await asyncio.sleep(0)
         while (event := self._http.next_event()) is h11.NEED_DATA:
             data = await self._reader.read(_READ_BYTES)
-            if not data and self._guest.ended:  # Not the end of a body that runs until close.
+            if not data and self._was_cut():  # Not the end of a body that runs until close.
                 raise ConnectionAbortedError("the sandbox stopped")
             self._http.receive_data(data)
         if isinstance(event, h11.Response | h11.InformationalResponse):

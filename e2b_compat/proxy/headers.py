@@ -18,6 +18,17 @@ def wants_websocket(request: Request) -> bool:
     )
 
 
+def framing(request: Request) -> Headers:
+    """Return the hop-by-hop headers with which the request is passed on."""
+    if "transfer-encoding" in request.headers:
+        return [(b"transfer-encoding", b"chunked")]
+    return (
+        [(b"connection", b"Upgrade"), (b"upgrade", b"websocket")]
+        if wants_websocket(request)
+        else []
+    )
+
+
 def for_guest(
     request: Request, record: SandboxRecord, port: int, credentials: Credentials
 ) -> Headers:
@@ -39,9 +50,6 @@ def for_guest(
     ]
     if mask:
         headers.append((b"x-forwarded-host", host.encode("latin-1")))
-    if "transfer-encoding" in request.headers:
-        headers.append((b"transfer-encoding", b"chunked"))
-    if wants_websocket(request):
-        headers += [(b"connection", b"Upgrade"), (b"upgrade", b"websocket")]
+    headers += framing(request)
     # Capitalize the names as E2B's proxy does, since some servers care.
     return [(name.title(), value) for name, value in headers]

@@ -11,7 +11,9 @@ import socket
 import ssl
 import sys
 import tempfile
+from collections.abc import Callable, Coroutine
 from pathlib import Path
+from typing import Any
 
 import uvloop
 
@@ -22,7 +24,7 @@ from e2b_compat.server.root_calls import RootCalls
 from e2b_compat.server.router import Router
 from e2b_compat.services import recipes
 from e2b_compat.services.bundle import MIGRATIONS, Services
-from e2b_compat.services.credentials import DEFAULT_TEAM, Credentials
+from e2b_compat.services.credentials import DEFAULT_TEAM, PUBLISHED_LABEL, Credentials
 from e2b_compat.services.gaps import Gaps
 from e2b_compat.services.metrics import Metrics
 from e2b_compat.services.teams import Teams
@@ -32,6 +34,12 @@ from engine import confinement
 
 
 def main() -> None:
+    run_confined(_run)
+
+
+def run_confined(
+    run: Callable[[socket.socket, socket.socket, list[socket.socket]], Coroutine[Any, Any, None]],
+) -> None:
     logs.use_text()
     uid, *descriptors = map(int, sys.argv[2:])
     to_root, to_engine, *listeners = (socket.socket(fileno=each) for each in descriptors)
@@ -41,7 +49,7 @@ def main() -> None:
     confinement.die_with_parent()
     hangups.catch()
     try:
-        uvloop.run(_run(to_root, to_engine, listeners))
+        uvloop.run(run(to_root, to_engine, listeners))
     except engine.EngineError as error:
         # Printed while the links are open, since the root process kills this one when they close.
         print(f"e2b-compat: {error}", file=sys.stderr)
@@ -51,21 +59,31 @@ def main() -> None:
 async def _run(
     to_root: socket.socket, to_engine: socket.socket, listeners: list[socket.socket]
 ) -> None:
-    stop = asyncio.Event()
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
-    root: RootCalls = _connect(to_root, RootCalls).proxy
+    stop = stop_signal()
+    root: RootCalls = connect(to_root, RootCalls).proxy
     async with contextlib.AsyncExitStack() as stack:
-        services = await _open_services(stack, root, _connect(to_engine, engine.EngineApi).proxy)
-        load = functools.partial(_load_certificate, root, asyncio.get_running_loop())
-        context = await asyncio.to_thread(tls.ReloadableContext, load)
-        stack.enter_context(context.reloading_on_hangup())
+        services = await _open_services(stack, root, connect(to_engine, engine.EngineApi).proxy)
+        context = await open_certificate(stack, root)
         await stack.enter_async_context(serving(Router(services), listeners, context))
         gc.freeze()  # Or every full collection would walk all that was imported and loaded.
         await root.ready()
         await stop.wait()
 
 
-def _connect(sock: socket.socket, interface: type) -> engine.Client:
+def stop_signal() -> asyncio.Event:
+    stop = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
+    return stop
+
+
+async def open_certificate(stack: contextlib.AsyncExitStack, root: RootCalls) -> ssl.SSLContext:
+    load = functools.partial(_load_certificate, root, asyncio.get_running_loop())
+    context = await asyncio.to_thread(tls.ReloadableContext, load)
+    stack.enter_context(context.reloading_on_hangup())
+    return context
+
+
+def connect(sock: socket.socket, interface: type) -> engine.Client:
     def exit_at_once(_: object) -> None:
         logging.shutdown()
         os._exit(1)  # Nothing can be served without the root process, and a new one needs the port.
@@ -81,7 +99,7 @@ async def _open_services(
     async def publish() -> None:
         key = (await root.setup()).published_key
         if not credentials.team_of(key):
-            key = await credentials.new_api_key(DEFAULT_TEAM, "printed by env")
+            key = await credentials.new_api_key(DEFAULT_TEAM, PUBLISHED_LABEL)
         await root.publish(key, credentials.operator_key)
 
     setup = await root.setup()
@@ -136,4 +154,8 @@ def _load_certificate(
         chain, key = Path(directory, "chain"), Path(directory, "key")
         chain.write_bytes(certificate.chain)
         key.write_bytes(certificate.key)
-        return tls.server_context(chain, key), None
+        context = tls.server_context(chain, key)
+    if certificate.client_ca:
+        context.verify_mode = ssl.CERT_REQUIRED
+        context.load_verify_locations(cadata=certificate.client_ca)
+    return context, None

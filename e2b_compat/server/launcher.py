@@ -15,6 +15,8 @@ def start_server(settings: Settings) -> subprocess.Popen[bytes]:
     from e2b_compat.server.configuration import engine_config
 
     engine_config(settings)  # Here a mistake is blamed on the file, not on the flag made from it.
+    if settings.database:  # Its password must not get onto a command line.
+        raise UsageError("no front is running; start one with `e2b-compat front`")
     values = msgspec.structs.asdict(settings)
     flags = [
         f"{flag(name)}={','.join(value) if isinstance(value, list) else value}"

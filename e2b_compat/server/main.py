@@ -28,25 +28,17 @@ _log = logging.getLogger(__name__)
 
 def serve(settings: Settings) -> None:
     """Return once SIGINT or SIGTERM has stopped the server. SIGHUP reloads its certificate."""
-    hangups.catch()
-    if settings.log_format == "json":
-        logs.use_json()
+    prepare_process(settings)
     config = engine_config(settings)
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A dump would hold secrets.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Interrupts a build cleanly.
-    with engine.claim_directory(config.data_dir), _bound(*settings.address) as sockets:
+    with engine.claim_directory(config.data_dir), bound(*settings.address) as sockets:
         domain = settings.public_domain(sockets[0].getsockname()[1])
         certificate = ServerCertificate(settings, domain)
         backend = engine.choose_backend(config)
-        _announce(backend, settings)
-        names = (*BUILT_IN_TEMPLATES, *OPTIONAL_TEMPLATES)
-        recipes = [load_recipe(name) for name in names if name in settings.templates]
+        announce(backend, settings, loopback_only=settings.loopback_only)
+        recipes = chosen_recipes(settings)
         for recipe in recipes[:1]:  # Built before the event loop starts, so Ctrl-C interrupts it.
             engine.build_disk(config.cache_dir, recipe)
-        host, port = sockets[0].getsockname()[:2]
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        host, port = local_address(sockets[0])
         client = ClientFile(domain, "", host, port, certificate.ca)
         uid, json_log = engine.api_uid(config.data_dir), settings.log_format == "json"
         home = config.data_dir / api_directory.NAME
@@ -58,14 +50,46 @@ def serve(settings: Settings) -> None:
     _log.info("Stopped")
 
 
-def _announce(backend: engine.Backend, settings: Settings) -> None:
+def prepare_process(settings: Settings) -> None:
+    hangups.catch()
+    if settings.log_format == "json":
+        logs.use_json()
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A dump would hold secrets.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Interrupts a build cleanly.
+
+
+def stop_signal() -> asyncio.Event:
+    """Return an event that SIGINT and SIGTERM set from now on."""
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
+    loop.set_default_executor(ThreadPoolExecutor(64))  # A kill must not queue behind slow disks.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, stop.set)
+    return stop
+
+
+def chosen_recipes(settings: Settings) -> list[engine.Recipe]:
+    names = (*BUILT_IN_TEMPLATES, *OPTIONAL_TEMPLATES)
+    return [load_recipe(name) for name in names if name in settings.templates]
+
+
+def local_address(listener: socket.socket) -> tuple[str, int]:
+    """Return the address at which a client on this machine reaches the listener."""
+    host, port = listener.getsockname()[:2]
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port
+
+
+def announce(backend: engine.Backend, settings: Settings, *, loopback_only: bool) -> None:
     _log.info("Using %s, because %s", backend, backend.reason)
     if not backend.emulated:
         return
-    if settings.vmm == "auto" and not settings.loopback_only:
+    if settings.vmm == "auto" and not loopback_only:
+        served = "a cluster" if settings.database else settings.listen
+        advice = "turn on KVM" if settings.database else "listen on localhost"
         raise UsageError(
-            f"emulated guests are no security boundary, so {settings.listen} is not served; "
-            "listen on localhost, or accept the risk with --vmm qemu"
+            f"emulated guests are no security boundary, so {served} is not served; "
+            f"{advice}, or accept the risk with --vmm qemu"
         )
     _log.warning("Guests are emulated: about 15 times slower, and no security boundary")
 
@@ -77,10 +101,7 @@ async def _run(
     supervisor: Supervisor,
     domain: str,
 ) -> None:
-    loop, stop = asyncio.get_running_loop(), asyncio.Event()
-    loop.set_default_executor(ThreadPoolExecutor(64))  # A kill must not queue behind slow disks.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        loop.add_signal_handler(number, stop.set)
+    stop = stop_signal()
     await api_directory.prepare(config.data_dir, engine.api_uid(config.data_dir))
     async with contextlib.AsyncExitStack() as stack:
         stack.enter_context(supervisor.launched())
@@ -94,7 +115,7 @@ async def _run(
 
 
 @contextlib.contextmanager
-def _bound(host: str, port: int) -> Iterator[list[socket.socket]]:
+def bound(host: str, port: int, flag: str = "--listen") -> Iterator[list[socket.socket]]:
     """Bind at once, to fail before any long build. Nothing listens until the server is ready."""
     with contextlib.ExitStack() as stack:
         sockets: list[socket.socket] = []
@@ -113,7 +134,7 @@ def _bound(host: str, port: int) -> Iterator[list[socket.socket]]:
                 if sockets and error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
                     continue  # A host without IPv6.
                 raise UsageError(
-                    f"cannot listen on {name} port {port}: {error.strerror}; use --listen"
+                    f"cannot listen on {name} port {port}: {error.strerror}; use {flag}"
                 ) from None
             sockets.append(sock)
             port = sock.getsockname()[1]

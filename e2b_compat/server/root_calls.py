@@ -20,6 +20,7 @@ class Setup(NamedTuple):
 class Certificate(NamedTuple):
     chain: bytes
     key: bytes
+    client_ca: str = ""  # If it is set, every client needs a certificate from it.
 
 
 class RootCalls(Protocol):

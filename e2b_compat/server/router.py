@@ -18,7 +18,7 @@ from e2b_compat.http.protocol import charge_to
 from e2b_compat.proxy.forward import serve_port
 from e2b_compat.services.bundle import Services
 from e2b_compat.services.reach import Target
-from engine import EngineError, wire
+from engine import Elsewhere, EngineError, wire
 
 _SANDBOX_HOST = re.compile(r"([0-9]+)-([^.]*)\..*")
 _TARGET = re.compile(r"([0-9]{1,5}) ([a-z0-9]{1,64})(?:-[a-z0-9]+)?")
@@ -65,22 +65,29 @@ class Router:
         self._free_slots -= 1
         self._requests[sandbox_id] += 1
         try:
-            if (status := await self._services.guests.find(sandbox_id)) is None:
-                raise sandbox_not_found(sandbox_id)
-            sandbox = Target(self._services, status)
-            if port == wire.PORT:
-                if request.scope["path"] != "/health":  # Which needs no token.
-                    charge_to(request, f"sandbox {sandbox_id}")
-                with Claim(self._messages, sandbox_id) as request.scope["claim"]:
-                    await serve_envd(self._services, sandbox, request, send)
-            else:
-                charge_to(request, f"the ports of sandbox {sandbox_id}")
-                await serve_port(self._services, sandbox, port, request, send)
+            await self._serve_sandbox(request, send, sandbox_id, port)
         finally:
             self._free_slots += 1
             self._requests[sandbox_id] -= 1
             if not self._requests[sandbox_id]:
                 del self._requests[sandbox_id]
+
+    async def _serve_sandbox(
+        self, request: Request, send: Send, sandbox_id: str, port: int
+    ) -> None:
+        if (status := await self._services.guests.find(sandbox_id)) is None:
+            raise sandbox_not_found(sandbox_id)
+        if status.elsewhere:
+            raise Elsewhere(f"sandbox {sandbox_id} is on another node")
+        sandbox = Target(self._services, status)
+        if port == wire.PORT:
+            if request.scope["path"] != "/health":  # Which needs no token.
+                charge_to(request, f"sandbox {sandbox_id}")
+            with Claim(self._messages, sandbox_id) as request.scope["claim"]:
+                await serve_envd(self._services, sandbox, request, send)
+        else:
+            charge_to(request, f"the ports of sandbox {sandbox_id}")
+            await serve_port(self._services, sandbox, port, request, send)
 
 
 def _port_and_sandbox(request: Request) -> str | None:

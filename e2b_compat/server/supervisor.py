@@ -8,13 +8,13 @@ import signal
 import socket
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
+from typing import Protocol
 
 import prometheus_client
 
 import engine
 from e2b_compat.client_file import ClientFile
 from e2b_compat.server import api_directory, tls
-from e2b_compat.server.certificate import ServerCertificate
 from e2b_compat.server.publishing import Publisher
 from e2b_compat.server.root_calls import Certificate, RootCalls, Setup
 from e2b_compat.services.history_settings import DEFAULT_HISTORY, HistorySettings
@@ -27,10 +27,16 @@ _SUMMED = ("cpu_seconds", "memory_bytes", "open_fds")
 _log = logging.getLogger(__name__)
 
 
+class Reloadable(Protocol):
+    current: Certificate
+
+    def reload(self) -> bool: ...
+
+
 class _Child:
     """One run of the API process."""
 
-    def __init__(self, home: Path, uid: int, listeners: list[socket.socket]) -> None:
+    def __init__(self, module: str, home: Path, uid: int, listeners: list[socket.socket]) -> None:
         (self.root_link, to_root), (self.engine_link, to_engine) = (
             socket.socketpair() for _ in range(2)
         )
@@ -39,7 +45,7 @@ class _Child:
         environment = {api_directory.VARIABLE: str(home), "TZ": zone}
         with to_root, to_engine, confinement.own_process_namespace():
             self.process = confinement.start_python(
-                "e2b_compat.server.api_process", uid, [to_root, to_engine, *listeners], environment
+                module, uid, [to_root, to_engine, *listeners], environment
             )
         self.ready = asyncio.Event()
 
@@ -54,12 +60,15 @@ class _Child:
 class Supervisor:
     """Implements `RootCalls`. The listeners stay open here, so clients wait out a restart."""
 
+    MODULE = "e2b_compat.server.api_process"
+    INTERFACE: type = engine.EngineApi
+
     def __init__(
         self,
         home: Path,
         uid: int,
         listeners: list[socket.socket],
-        certificate: ServerCertificate,
+        certificate: Reloadable,
         client: ClientFile,
         *,
         json_log: bool,
@@ -73,7 +82,7 @@ class Supervisor:
     @contextlib.contextmanager
     def launched(self) -> Iterator[None]:
         """Start the process, which loads its code and then waits for `serving`."""
-        self._child = _Child(self._home, self._uid, self._listeners)
+        self._child = _Child(self.MODULE, self._home, self._uid, self._listeners)
         try:
             yield
         finally:
@@ -122,7 +131,7 @@ class Supervisor:
             if not self._child.ready.is_set():
                 await asyncio.sleep(_RETRY_S)
             try:
-                self._child = _Child(self._home, self._uid, self._listeners)
+                self._child = _Child(self.MODULE, self._home, self._uid, self._listeners)
             except OSError as error:
                 _log.error("Cannot start the API process: %s", error)
                 self._child.ready.clear()
@@ -134,7 +143,7 @@ class Supervisor:
         child = self._child
         links = [
             asyncio.create_task(engine.serve_calls(child.root_link, RootCalls, self)),
-            asyncio.create_task(engine.serve_calls(child.engine_link, engine.EngineApi, api)),
+            asyncio.create_task(engine.serve_calls(child.engine_link, self.INTERFACE, api)),
         ]
         try:
             await asyncio.wait(links, return_when=asyncio.FIRST_COMPLETED)

@@ -53,13 +53,19 @@ def parse_exception(text: str) -> tuple[str, int | None]:
 
 class Floor:
     def __init__(
-        self, blocked: Iterable[str], exceptions: Iterable[tuple[str, int | None]]
+        self,
+        blocked: Iterable[str],
+        exceptions: Iterable[tuple[str, int | None]],
+        closed: Iterable[tuple[str, int]] = (),
     ) -> None:
+        self._closed = set(closed)
         self._blocked = Networks([*RESERVED, *blocked])
         self._exceptions = [(Networks([network]), port) for network, port in exceptions]
 
     def blocks(self, address: str, port: int | None) -> bool:
         """Return whether `address` is blocked on `port`, or on every port if `port` is None."""
+        if (address, port) in self._closed:
+            return True
         return self._blocked.match(address) is not None and not any(
             networks.match(address) and (port is None or allowed in (None, port))
             for networks, allowed in self._exceptions

@@ -19,6 +19,7 @@ class Site(msgspec.Struct, frozen=True, tag=True):
     exceptions: list[tuple[str, int | None]] = []
     mirrors: dict[str, list[str]] = {}  # Resolved by the server, which opens the filter for them.
     passthrough: list[str] = []
+    closed: list[tuple[str, int]] = []  # A cluster's own ports, which no exception opens.
 
 
 class Plan(msgspec.Struct, frozen=True):

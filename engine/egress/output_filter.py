@@ -66,7 +66,11 @@ class OutputFilter:
         closed = ["meta nfproto ipv6", "fib daddr type != unicast"]
         closed += [f"ip daddr {network}" for network in (*RESERVED, *site.blocked)]
         rules = "\n".join(
-            [*(f"{each} accept" for each in opened), *(f"{each} reject" for each in closed)]
+            [
+                *(f"ip daddr {address} tcp dport {port} reject" for address, port in site.closed),
+                *(f"{each} accept" for each in opened),
+                *(f"{each} reject" for each in closed),
+            ]
         )
         return f"""
             table {self._table} {{

@@ -40,7 +40,7 @@ class Verdict(NamedTuple):
 class Policy:
     def __init__(self, egress: Egress, site: Site) -> None:
         self.egress, self.site = egress, site
-        self.floor = Floor(site.blocked, site.exceptions)
+        self.floor = Floor(site.blocked, site.exceptions, site.closed)
         self._allowed, self._names = Networks(egress.allow_networks), set(egress.allow_names)
         no_internet = [EVERYTHING] if egress.allow_internet is False else []
         self._denied = Networks([*egress.deny_networks, *no_internet])

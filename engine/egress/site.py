@@ -4,6 +4,7 @@ import contextlib
 import ipaddress
 import re
 import socket
+from collections.abc import Collection
 from pathlib import Path
 
 from engine.config import EgressConfig
@@ -12,10 +13,13 @@ from engine.egress.messages import Site
 _LOCAL_ROUTE = re.compile(r"\|-- ([0-9.]+)\n(?: +/.*\n)*? +/([0-9]+) host LOCAL")
 
 
-def survey(config: EgressConfig, mirrors: dict[str, list[str]]) -> Site:
+def survey(
+    config: EgressConfig, mirrors: dict[str, list[str]], closed: Collection[tuple[str, int]] = ()
+) -> Site:
     return Site(
         resolvers=list(config.resolvers) or _host_resolvers(),
-        blocked=sorted({*config.blocked, *_host_addresses()}),
+        blocked=sorted({*config.blocked, *_host_addresses(), *(each for each, _ in closed)}),
+        closed=sorted(closed),
         exceptions=list(config.exceptions),
         mirrors=mirrors,
         passthrough=list(config.passthrough),

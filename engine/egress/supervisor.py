@@ -59,6 +59,7 @@ class Gateway:
         self._link: _Link | None = None
         self._tasks = Tasks()
         self.site = Site()
+        self.closed: frozenset[tuple[str, int]] = frozenset()  # Takes effect within seconds.
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -154,7 +155,9 @@ class Gateway:
                 await self._link.ask(self.site)
 
     async def _survey(self) -> None:
-        self.site = await asyncio.to_thread(site.survey, self._config, dict(self._mirrors))
+        self.site = await asyncio.to_thread(
+            site.survey, self._config, dict(self._mirrors), self.closed
+        )
         await asyncio.to_thread(self._filter.ensure, self.site)
 
     async def _follow_mirrors(self) -> None:

@@ -122,7 +122,7 @@ class Vault:
     async def _apply(self, owner: str, change: Callable[[], Awaitable[Secret]]) -> Secret:
         async def work() -> Secret:
             async with self._lock:
-                secret = await change()
+                secret = await self._table.change(change)
             await self._changed(owner)
             return secret
 

@@ -18,9 +18,17 @@ def memory_mib() -> int:
 
 @functools.cache
 def cpu_model() -> str:
+    return _of_first_cpu(_IDENTIFYING)
+
+
+def cpu_flags() -> str:
+    return " ".join(sorted(_of_first_cpu(("flags", "Features")).split()))
+
+
+def _of_first_cpu(names: tuple[str, ...]) -> str:
     first = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
     fields = (line.partition(":") for line in first.splitlines())
-    return " ".join(value.strip() for name, _, value in fields if name.strip() in _IDENTIFYING)
+    return " ".join(value.strip() for name, _, value in fields if name.strip() in names)
 
 
 @functools.cache

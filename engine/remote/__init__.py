@@ -1,1 +1,1 @@
-"""Calls from another process, over a Unix socket. The serving side does not trust the caller."""
+"""Calls from another process or machine. The serving side does not trust the caller."""

@@ -11,11 +11,12 @@ from typing import Any
 
 import msgspec
 
-from engine.errors import EngineError, HostFull, InvalidRequest, ShuttingDown
+from engine.errors import EngineError, HostFull, InvalidRequest, OutcomeUnknown, ShuttingDown
 from engine.remote import frames
 from engine.remote.frames import Frame, FrameReader
 from engine.remote.link import Link
 from engine.remote.methods import Method, methods_of
+from engine.remote.streams import StreamLink, Streams
 
 _CHUNK_BYTES = 1024 * 1024
 _Answer = Frame | socket.socket | EngineError
@@ -24,11 +25,14 @@ _Answer = Frame | socket.socket | EngineError
 class Client:
     """`proxy` has the methods of `interface`. Cancelling a call cancels it on the other side."""
 
-    def __init__(self, sock: socket.socket, interface: type) -> None:
+    def __init__(self, sock: socket.socket | Streams, interface: type) -> None:
         self._numbers = itertools.count()
         self._answers: dict[int, asyncio.Queue[_Answer]] = {}
-        self._link = Link(
-            sock, FrameReader(frames.FromServer, 2**32), self._on_frame, trusting=True
+        reader = FrameReader(frames.FromServer, 2**32)
+        self._link = (
+            Link(sock, reader, self._on_frame, trusting=True)
+            if isinstance(sock, socket.socket)
+            else StreamLink(sock, reader, self._on_frame)
         )
         self.closed = self._link.closed
         self.closed.add_done_callback(self._on_closed)
@@ -86,8 +90,9 @@ class Client:
             _discard(answer)
 
     def _on_closed(self, _: object) -> None:
+        cut = "the connection to a node broke during the call, so its outcome is unknown"
         for answers in self._answers.values():
-            answers.put_nowait(_stopping())
+            answers.put_nowait(_stopping() if isinstance(self._link, Link) else OutcomeUnknown(cut))
 
 
 def _request(call: int, name: str, arguments: dict[str, Any]) -> bytes:

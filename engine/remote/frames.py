@@ -1,4 +1,4 @@
-"""What the two sides of a link send. Both are always of the same release."""
+"""What the two sides of a link send. Between machines, they may be of adjacent releases."""
 
 from collections.abc import Iterator
 

@@ -20,6 +20,7 @@ from engine.remote import frames
 from engine.remote.frames import Cancel, Chunk, Frame, FrameReader, ProtocolError, Request
 from engine.remote.link import Link
 from engine.remote.methods import Method, methods_of
+from engine.remote.streams import StreamLink, Streams
 
 # A call under way counts as its frame's size, and as no less than the least.
 _LEAST_CALL_BYTES = 16 * 1024
@@ -28,7 +29,9 @@ MAX_BYTES = 8 * MAX_BYTES_EACH
 _log = logging.getLogger(__name__)
 
 
-async def serve_calls(sock: socket.socket, interface: type, implementation: object) -> None:
+async def serve_calls(
+    sock: socket.socket | Streams, interface: type, implementation: object
+) -> None:
     """Serve until the link closes, and then cancel the calls under way.
 
     This raises `ProtocolError` if the caller was at fault.
@@ -42,7 +45,9 @@ async def serve_calls(sock: socket.socket, interface: type, implementation: obje
 
 
 class _Server:
-    def __init__(self, sock: socket.socket, interface: type, implementation: object) -> None:
+    def __init__(
+        self, sock: socket.socket | Streams, interface: type, implementation: object
+    ) -> None:
         self._methods, self._implementation = methods_of(interface), implementation
         self._calls: dict[int, asyncio.Task[None]] = {}
         self._wanted_chunks: dict[int, asyncio.Future[bytes]] = {}
@@ -50,7 +55,11 @@ class _Server:
         self._paging = asyncio.Semaphore(2)
         self._turns = weakref.WeakValueDictionary[str, asyncio.Lock]()
         reader = FrameReader(frames.FromCaller, frames.MAX_REQUEST_BYTES)
-        self.link = Link(sock, reader, self._on_frame, trusting=False)
+        self.link = (
+            Link(sock, reader, self._on_frame, trusting=False)
+            if isinstance(sock, socket.socket)
+            else StreamLink(sock, reader, self._on_frame)
+        )
 
     async def close(self) -> None:
         self.link.close()

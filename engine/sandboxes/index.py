@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import contextlib
 import weakref
 from collections.abc import Iterable, Iterator
 
@@ -28,6 +29,7 @@ class SandboxIndex:
         self.running = collections.defaultdict[str, set[Sandbox]](set)  # With a VM, by owner.
         self.unrecorded_ends: set[str] = set()  # Their records could not be deleted yet.
         self.events = EventLog()
+        self.cut_off = False  # A cluster's node cannot reach its database.
         self._tables, self._keep = tables, keep
         self._recently_paused = collections.OrderedDict[str, Sandbox]()
         self._in_memory = weakref.WeakValueDictionary[str, Sandbox]()
@@ -51,6 +53,18 @@ class SandboxIndex:
         for held in (self.by_id, self._recently_paused, self._in_memory):
             held.pop(sandbox.id, None)
         self.events.changed(sandbox.id)
+
+    def exclusive(
+        self, sandbox: Sandbox, *, even_if_suspended: bool = False
+    ) -> contextlib.AbstractAsyncContextManager[None]:
+        """Hold the sandbox's lock. A cluster's node also claims one that is not running.
+
+        A suspended sandbox is on its way to another node, and most changes must wait for that.
+        """
+        return sandbox.lock
+
+    def require_resumable(self, sandbox: Sandbox) -> None:
+        """Raise an error if a cluster's node must not resume the sandbox now."""
 
     def in_memory(self, sandbox_id: str) -> Sandbox | None:
         return self._in_memory.get(sandbox_id)

@@ -5,7 +5,7 @@ import contextlib
 
 from engine.egress.vault import Vault
 from engine.errors import InvalidRequest, NotFound
-from engine.history.recorder import Recorder
+from engine.history.interfaces import Recording
 from engine.records import OPERATOR, Cause
 from engine.sandboxes.quotas import Quotas
 from engine.sandboxes.sandbox import Sandbox
@@ -26,7 +26,7 @@ class Owners:
         quotas: Quotas,
         builds: Builds,
         vault: Vault,
-        recorder: Recorder,
+        recorder: Recording,
         tasks: Tasks,
     ) -> None:
         self._tables, self._transitions, self._quotas = tables, transitions, quotas
@@ -53,7 +53,7 @@ class Owners:
 
         async def kill(sandbox_id: str) -> None:
             if sandbox := await index.load(sandbox_id):
-                async with sandbox.lock:
+                async with index.exclusive(sandbox, even_if_suspended=True):
                     if not sandbox.gone:
                         cause = Cause.asked(OPERATOR, "its team was deleted")
                         await self._transitions.remove(sandbox, cause)

@@ -15,7 +15,7 @@ from engine.store.tables import Tables
 from engine.templates.builds.cache import BuildCache
 from engine.vm.machine import Machine
 
-_NO_SIZE = Shape(0, 0)
+NO_SIZE = Shape(0, 0)
 
 
 class Limits(NamedTuple):
@@ -25,6 +25,10 @@ class Limits(NamedTuple):
     vcpus: int | None = None
     timeout_s: int | None = None
     suspended: bool = False
+
+    @property
+    def caps_running(self) -> bool:
+        return any(each is not None for each in (self.sandboxes, self.memory_mib, self.vcpus))
 
 
 class DiskUse(NamedTuple):
@@ -40,6 +44,7 @@ class Quotas:
         self, tables: Tables, store: CheckpointStore, index: SandboxIndex, cache: BuildCache
     ) -> None:
         self.limits: dict[str, Limits] = {}
+        self.written_elsewhere_mib: dict[str, int] = {}  # By running sandboxes on other nodes.
         self._store, self._index, self._cache = store, index, cache
         self._ledger = Ledger(tables, store)
         self._starting = collections.defaultdict[str, dict[object, Shape]](dict)
@@ -47,17 +52,23 @@ class Quotas:
 
     @contextlib.asynccontextmanager
     async def one_more_running(
-        self, owner: str, shape: Shape = _NO_SIZE, sandbox_id: str | None = None
+        self, owner: str, shape: Shape = NO_SIZE, sandbox_id: str | None = None
     ) -> AsyncIterator[None]:
         """Hold a place for a sandbox until it has its VM. One that runs already counts once."""
         self.require_active(owner)
         starting, key = self._starting[owner], sandbox_id or object()
         limits = self.limits.get(owner, Limits())
-        if any(each is not None for each in (limits.sandboxes, limits.memory_mib, limits.vcpus)):
+        if limits.caps_running:
             running: dict[object, Shape] = {
                 each.id: each.record.shape for each in self._index.running[owner]
             }
-            _require_room(limits, running | starting, key, shape)
+            others = running | starting
+            old = others.pop(key, None)
+            used = Shape(
+                sum(each.vcpus for each in others.values()),
+                sum(each.memory_mib for each in others.values()),
+            )
+            require_room(limits, len(others), used, old, shape)
         starting[key] = shape
         try:
             yield
@@ -70,6 +81,10 @@ class Quotas:
         """Return once none of the owner's sandboxes is starting."""
         while self._starting[owner]:
             await self._started.wait()
+
+    @property
+    def is_starting(self) -> bool:
+        return any(self._starting.values())
 
     def is_suspended(self, owner: str) -> bool:
         return self.limits.get(owner, Limits()).suspended
@@ -101,10 +116,11 @@ class Quotas:
         if limit is None:
             return None
         saved_mib = _mib(await self._ledger.saved_bytes(owner))
+        saved_mib += self.written_elsewhere_mib.get(owner, 0)
         at_most = sum(machine.writes.kept_at_most for machine in self._machines(owner))
         if saved_mib + _mib(at_most) < limit:
             return None
-        used_mib = saved_mib + await self._running_mib(owner)
+        used_mib = saved_mib + await self.running_mib(owner)
         if used_mib < limit:
             return None
         return f"this team uses {used_mib} MiB of disk, and its limit is {limit} MiB"
@@ -114,33 +130,35 @@ class Quotas:
             machine.count_writes()
         return DiskUse(
             _mib(await self._ledger.saved_bytes(owner)),
-            await self._running_mib(owner),
+            await self.running_mib(owner),
             _mib(await self._cache.size_of(owner)),
         )
 
     def free_mib(self) -> int:
         return self._store.free_mib()
 
-    async def _running_mib(self, owner: str) -> int:
+    async def running_mib(self, owner: str) -> int:
         return _mib(sum([await machine.measure_writes() for machine in self._machines(owner)]))
 
     def _machines(self, owner: str) -> list[Machine]:
         return [each.machine for each in self._index.running[owner] if each.machine]
 
 
-def _require_room(limits: Limits, shapes: dict[object, Shape], key: object, new: Shape) -> None:
-    """Refuse to add a shape. One that replaces a shape no smaller is never refused."""
-    old = shapes.get(key, _NO_SIZE)
-    if key not in shapes and limits.sandboxes is not None and len(shapes) >= limits.sandboxes:
+def require_room(limits: Limits, others: int, used: Shape, old: Shape | None, new: Shape) -> None:
+    """Refuse a shape beside `others` sandboxes that have `used` together.
+
+    One that replaces a shape no smaller is never refused.
+    """
+    if old is None and limits.sandboxes is not None and others >= limits.sandboxes:
         raise OverQuota(
             f"this team has its maximum number of concurrent sandboxes ({limits.sandboxes})"
         )
     for name, unit in (("memory_mib", "MiB of memory"), ("vcpus", "vCPUs")):
-        limit, more = getattr(limits, name), getattr(new, name) - getattr(old, name)
-        used = sum(getattr(each, name) for each in shapes.values())
-        if limit is not None and more > 0 and used + more > limit:
+        limit, had = getattr(limits, name), getattr(old or NO_SIZE, name)
+        total, more = getattr(used, name) + had, getattr(new, name) - had
+        if limit is not None and more > 0 and total + more > limit:
             raise OverQuota(
-                f"this team's running sandboxes have {used} {unit}, and {more} more would be over "
+                f"this team's running sandboxes have {total} {unit}, and {more} more would be over "
                 f"its limit of {limit}"
             )
 

@@ -33,7 +33,7 @@ class Retention:
 
     async def _delete(self, sandbox_id: str, now: float) -> None:
         if sandbox := await self._transitions.index.load(sandbox_id):
-            async with sandbox.lock:
+            async with self._transitions.index.exclusive(sandbox):
                 deadline = sandbox.record.deadline
                 if sandbox.gone or not sandbox.paused or deadline is None or deadline > now:
                     return

@@ -161,7 +161,7 @@ class Sandboxes:
 
     async def kill_if_paused(self, sandbox: Sandbox, before: float) -> bool:
         async def work() -> bool:
-            async with sandbox.lock:
+            async with self._transitions.index.exclusive(sandbox):
                 stale = sandbox.paused and (sandbox.record.paused_at or 0) <= before
                 if stale and not sandbox.gone:
                     await self._transitions.remove(sandbox, Cause.asked(OPERATOR, "pruned"))
@@ -430,7 +430,7 @@ class Sandboxes:
         async def discard() -> None:
             for sandbox in await outcome(task):
                 if isinstance(sandbox, Sandbox):
-                    async with sandbox.lock:
+                    async with self._transitions.index.exclusive(sandbox):
                         if not sandbox.gone:
                             await self._transitions.remove(sandbox, Cause("abandoned"))
 
@@ -443,7 +443,8 @@ class Sandboxes:
     @contextlib.asynccontextmanager
     async def _changing(self, sandbox: Sandbox, change: Change) -> AsyncIterator[None]:
         """Hold the sandbox's lock, or refuse if its state does not allow the change."""
-        async with sandbox.lock:
+        index = self._transitions.index
+        async with index.exclusive(sandbox, even_if_suspended=change is Change.END):
             if sandbox.record.state is State.SUSPENDED and self._tasks.closing:
                 raise ShuttingDown("the server is stopping")
             if not allows(sandbox.phase, change):

@@ -20,13 +20,14 @@ from engine.errors import (
     GuestUnavailable,
     GuestUnresponsive,
     InvalidRequest,
+    Unavailable,
     explained,
 )
 from engine.guest import handshake, services
 from engine.guest.client import within
 from engine.guest.scripts import Transcript
 from engine.history import events
-from engine.history.recorder import Recorder
+from engine.history.interfaces import Recording
 from engine.records import (
     END_REASONS,
     REQUEST,
@@ -75,7 +76,7 @@ class Transitions:
         variables_of: VariablesOf,
         plan_of: Callable[[SandboxRecord], Plan],
         collect_garbage: Callable[[], None],
-        recorder: Recorder | None = None,
+        recorder: Recording | None = None,
     ) -> None:
         self._recorder = recorder
         self._tables, self._store, self._machines, self._tasks = tables, store, machines, tasks
@@ -279,7 +280,9 @@ class Transitions:
         cause: Cause = REQUEST,
     ) -> None:
         boot = boot or not record.has_memory
+        self.index.require_resumable(sandbox)
         source = await self._store.load(record.checkpoint_id, record.owner, disk_only=boot)
+        self.index.require_resumable(sandbox)  # Loading can mean a long download.
         await self.run(sandbox, record, source, boot=boot, timeout_s=timeout_s, cause=cause)
         sandbox.log("Sandbox booted from its disk" if boot else "Sandbox resumed")
 
@@ -287,7 +290,7 @@ class Transitions:
         require_step(sandbox.phase, Phase.ENDED)
         with self._holding_requests(sandbox):
             await self._delete_record(sandbox, events.describe(sandbox.record, "killed", cause))
-        await self._discard(sandbox, cause)
+        await self.discard(sandbox, cause)
 
     async def _write(self, change: Put | Delete, event: EventRecord) -> None:
         if self._recorder:
@@ -301,7 +304,8 @@ class Transitions:
             await self._write(Delete(SandboxRecord, sandbox.id), event)
         self._store.released.add(sandbox.record.checkpoint_id)
 
-    async def _discard(self, sandbox: Sandbox, cause: Cause) -> None:
+    async def discard(self, sandbox: Sandbox, cause: Cause) -> None:
+        """End a sandbox here, and leave its record alone."""
         machine = self._detach(sandbox)
         sandbox.gone, sandbox.serving = True, False
         self.index.remove(sandbox)
@@ -332,11 +336,6 @@ class Transitions:
                 if len(losses.rows) > _MAX_LOSSES:
                     await losses.delete(next(iter(losses.rows)))
             await self._delete_record(sandbox, ending)
-            self.index.unrecorded_ends.discard(sandbox.id)
-
-        async def record_later() -> None:
-            await self._insist(sandbox, record)
-            self._collect_garbage()
 
         require_step(sandbox.phase, Phase.ENDED)
         sandbox.log(f"Sandbox is lost: {reason}", "warn")
@@ -344,9 +343,17 @@ class Transitions:
             await record()
         except EngineError as error:
             sandbox.log(f"Its loss cannot be recorded yet: {error}", "error")
-            self.index.unrecorded_ends.add(sandbox.id)
-            self._tasks.spawn(record_later())
-        await self._discard(sandbox, cause)
+            self._record_end_later(sandbox, record)
+        await self.discard(sandbox, cause)
+
+    def _record_end_later(self, sandbox: Sandbox, write: Callable[[], Awaitable[None]]) -> None:
+        async def attempt() -> None:
+            await write()
+            self.index.unrecorded_ends.discard(sandbox.id)
+            self._collect_garbage()
+
+        self.index.unrecorded_ends.add(sandbox.id)
+        self._tasks.spawn(self._insist(sandbox, attempt))
 
     async def _record_damage(self, sandbox: Sandbox) -> None:
         async with sandbox.lock:
@@ -437,10 +444,26 @@ class Transitions:
                 self._arm(sandbox, sandbox.remaining_s)
                 return
             try:
+                if self.index.cut_off and not kills:
+                    await self._freeze_while_cut_off(sandbox)
                 await self.expire(sandbox)
             except EngineError as error:
-                sandbox.log(f"The timeout could not take effect: {error}", "error")
-                self._arm(sandbox, RETRY_EXPIRY_S)
+                if kills and isinstance(error, Unavailable):  # No outage extends a sandbox's life.
+                    ending = events.describe(sandbox.record, "killed", _TIMEOUT)
+                    self._record_end_later(sandbox, lambda: self._delete_record(sandbox, ending))
+                    await self.discard(sandbox, _TIMEOUT)
+                else:
+                    sandbox.log(f"The timeout could not take effect: {error}", "error")
+                    self._arm(sandbox, RETRY_EXPIRY_S)
+
+    async def _freeze_while_cut_off(self, sandbox: Sandbox) -> None:
+        """Stop a guest whose time is up, for as long as its pause cannot be recorded."""
+        if machine := sandbox.machine:
+            with self._holding_requests(sandbox):
+                await machine.freeze()
+                while self.index.cut_off and not self._tasks.closing:
+                    await asyncio.sleep(_RETRY_WRITE_S)
+                await machine.thaw()
 
     async def _bury(self, sandbox: Sandbox, machine: Machine) -> None:
         async with sandbox.lock:

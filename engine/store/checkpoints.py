@@ -45,6 +45,9 @@ class CheckpointStore:
     def ids(self) -> set[str]:
         return set(self.each_id())
 
+    def has(self, checkpoint_id: str) -> bool:
+        return (self._root / checkpoint_id / MANIFEST).exists()
+
     def each_id(self) -> Iterator[str]:
         """Yield the ids without holding them all. This call blocks."""
         with os.scandir(self._root) as entries:

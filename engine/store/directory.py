@@ -11,6 +11,7 @@ from engine.store import files
 
 FORMAT = 3
 _READABLE_FORMATS = ("1", "2", "3")
+NODE_FORMAT = "node 1"  # A cluster's node keeps no records of its own, so `serve` must refuse it.
 
 
 class DirectoryInUse(HostError):
@@ -18,7 +19,7 @@ class DirectoryInUse(HostError):
 
 
 @contextlib.contextmanager
-def claim_directory(data_dir: Path) -> Iterator[None]:
+def claim_directory(data_dir: Path, *, even_of_node: bool = False) -> Iterator[None]:
     """Hold the data directory for this process alone."""
     data_dir.mkdir(parents=True, exist_ok=True)
     with open(data_dir / "lock", "a", opener=files.private) as lock:
@@ -29,7 +30,10 @@ def claim_directory(data_dir: Path) -> Iterator[None]:
             raise DirectoryInUse(f"another server (pid {holder}) is using {data_dir}") from None
         lock.truncate(0)
         print(os.getpid(), file=lock, flush=True)
-        _check_format(data_dir / "format")
+        if not is_of_node(data_dir):
+            _check_format(data_dir / "format")
+        elif not even_of_node:
+            raise HostError(f"{data_dir} belongs to a cluster's node; run `e2b-compat node` on it")
         yield
 
 
@@ -39,8 +43,17 @@ def raise_format(data_dir: Path) -> None:
     From then on an earlier release refuses the directory, however far the migration gets.
     """
     marker = data_dir / "format"
-    if not marker.exists() or marker.read_text().strip() != str(FORMAT):
+    if not marker.exists() or marker.read_text().strip() not in (str(FORMAT), NODE_FORMAT):
         files.write_durably(marker, f"{FORMAT}\n".encode(), 0o644)
+
+
+def is_of_node(data_dir: Path) -> bool:
+    marker = data_dir / "format"
+    return marker.exists() and marker.read_text(errors="replace").strip() == NODE_FORMAT
+
+
+def give_to_node(data_dir: Path) -> None:
+    files.write_durably(data_dir / "format", f"{NODE_FORMAT}\n".encode(), 0o644)
 
 
 def _check_format(marker: Path) -> None:

@@ -1,4 +1,4 @@
-"""The numbers by which SQLite finds sandboxes.
+"""The numbers by which a database finds sandboxes.
 
 A sandbox has one label for its owner, one for its template and one for each pair of its metadata.
 Labels are stored, so the way in which they are computed must never change.
@@ -29,6 +29,12 @@ def of_query(owner: str, query: SandboxQuery, limit: int) -> list[int]:
     if query.template_id is not None:
         labels.append(_label(owner, "template", query.template_id))
     return labels or [_label(owner)]
+
+
+def of_all(owner: str, template_id: str | None, metadata: dict[str, str]) -> list[int]:
+    """Return a label for the template and for every pair, as PostgreSQL keeps them in one row."""
+    of_template = [] if template_id is None else [_label(owner, "template", template_id)]
+    return of_template + _of_pairs(owner, metadata)
 
 
 def of_many_pairs(owner: str) -> int:

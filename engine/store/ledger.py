@@ -8,7 +8,7 @@ import collections
 import contextlib
 from collections.abc import Iterable
 
-from engine.errors import CheckpointUnusable, StoreFull
+from engine.errors import CheckpointUnusable, StoreFull, Unavailable
 from engine.records import BUILT_IN, SHARED
 from engine.store.checkpoints import CheckpointStore
 from engine.store.repository import Charge, Refund
@@ -34,7 +34,8 @@ class Ledger:
         """Charge the owner's new checkpoints, refund those it let go of, and return the total."""
         async with self._settling[owner]:
             free = self._free_checkpoints()
-            with contextlib.suppress(StoreFull):  # The last total will do until there is room.
+            # The last total will do until there is room, or a cluster's store is back.
+            with contextlib.suppress(StoreFull, Unavailable):
                 while due := await self._repository.unsettled(owner, free, _BATCH):
                     changes = await asyncio.to_thread(self._settle, owner, due, free)
                     await self._repository.commit(*changes)

@@ -5,15 +5,17 @@ kinds are also kept in memory, where the catalog, the vault and the builds read 
 """
 
 import collections
-from collections.abc import Callable, Iterator, Mapping
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Generic
+from typing import Generic, TypeVar
 
 from engine.records import JobRecord, Layer, Loss, SandboxRecord, Secret, Template
 from engine.store.repository import Delete, Kind, Place, Put, Repository, SandboxQuery
 from engine.store.sqlite import SqliteRepository
 
 _BATCH = 100
+_T = TypeVar("_T")
 
 
 class Table(Generic[Kind]):
@@ -39,6 +41,13 @@ class Table(Generic[Kind]):
         for record in await self._repository.load(self._kind):
             self._remember(record)
 
+    async def change(self, work: Callable[[], Awaitable[_T]]) -> _T:
+        """Run `work`, which reads rows and then puts one, with no `await` in between.
+
+        In a cluster it runs again if another node has changed that row first.
+        """
+        return await work()
+
     async def put(self, *records: Kind) -> None:
         await self._repository.commit(*map(Put, records))
         for record in records:
@@ -47,6 +56,9 @@ class Table(Generic[Kind]):
 
     async def delete(self, key: str) -> None:
         await self._repository.commit(Delete(self._kind, key))
+        self._forget(key)
+
+    def _forget(self, key: str) -> None:
         if old := self.rows.pop(key, None):
             del self._by_owner[old.owner][key]
             self._tell(old, None)
@@ -114,6 +126,10 @@ class Tables:
             await tables.close()
             raise
         return tables
+
+    def turn(self, name: str) -> contextlib.AbstractAsyncContextManager[None]:
+        """Wait until no other node does the work `name`, and see what such a node has recorded."""
+        return contextlib.nullcontext()
 
     def referenced_checkpoints(self) -> set[str]:
         """Return every checkpoint that a record names. This reads all the records."""

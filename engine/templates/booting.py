@@ -38,6 +38,8 @@ class Booter:
         self._catalog, self._store, self._build_vms, self._tasks = catalog, store, build_vms, tasks
         self._labels = labels or {}
         self._platform = f"@{build_vms.machines.fingerprint}"
+        # The fingerprints of a cluster's other nodes, whose checkpoints are kept too.
+        self.other_platforms: set[str] = set()
         self._booting: dict[tuple[str, Shape], asyncio.Task[None]] = {}
 
     def key(self, shape: Shape) -> str:
@@ -112,14 +114,26 @@ class Booter:
                 raise
             vm.transcript.say(f"Its base could not be warmed up: {error}", "warn")
         await asyncio.sleep(_SETTLE_S)
-        return await vm.save(memory=True)
+        return await vm.save(memory=True, template=True)
 
     async def _add_shape(self, template: Template, build: Build, shape: Shape) -> None:
+        key = self.key(shape)
+        async with self._catalog.turn(f"boot {build.id} as {key}"):
+            current = self._catalog.current(template.id, build.id) or build
+            if current.booted.get(key) in (None, build.booted.get(key)):
+                await self._boot_and_record(template, build, shape)
+
+    async def _boot_and_record(self, template: Template, build: Build, shape: Shape) -> None:
         def with_it(booted: dict[str, str]) -> dict[str, str]:
             current = {key: each for key, each in booted.items() if key.endswith(self._platform)}
             current[self.key(shape)] = checkpoint.id
             others = [key for key in current if key != self.key(build.shape)]
-            return {
+            foreign = {
+                key: each
+                for key, each in booted.items()
+                if key not in current and key.partition("@")[2] in self.other_platforms
+            }
+            return foreign | {
                 key: current[key] for key in current if key not in others[: 1 - _MAX_BOOTED_SHAPES]
             }
 
@@ -132,4 +146,5 @@ class Booter:
                 raise StepFailed(
                     f"the template '{template.name}' does not start with {shape}: {error}\n{said}"
                 ) from None
+            await self._store.publish(checkpoint.id)
             await self._catalog.update_booted(template.id, build.id, with_it)

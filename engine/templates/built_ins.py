@@ -23,6 +23,7 @@ from engine.errors import (
     NotFound,
     TemplateMissing,
     TemplateNotReady,
+    Unavailable,
     explained,
 )
 from engine.records import BUILT_IN, DEFAULT_TAG, BootSetup, Build, new_build_id
@@ -66,8 +67,7 @@ class BuiltIns:
             await self._install(recipe)
         background = []
         for recipe in recipes[1:]:
-            old = await self._with_disk(recipe)
-            if old and old == self._as_of_today(old, recipe) and self._booter.is_booted(old):
+            if await self._is_at_hand(recipe):
                 await self._install_or_explain(recipe)  # At once, as there is nothing to make.
             else:
                 self._readiness[recipe.name] = Readiness("building", "starting")
@@ -136,6 +136,8 @@ class BuiltIns:
     async def _install_or_explain(self, recipe: Recipe) -> None:
         try:
             await self._install(recipe)
+        except Unavailable:
+            raise  # In the background, it is tried again.
         except EngineError as error:
             _log.error("The %s template could not be built: %s", recipe.name, error)
             self._readiness[recipe.name] = Readiness("failed", str(error))
@@ -151,18 +153,36 @@ class BuiltIns:
             self._readiness[recipe.name] = Readiness("building", step)
 
         with explained(f"install the {recipe.name} template"):
-            if build := await self._with_disk(recipe):
-                source = await self._tasks.complete(self._record(build, recipe))
-            else:
-                disk = await _in_abandonable_thread(
-                    lambda: build_disk(self._cache_dir, recipe, report)
-                )
-                report("storing its disk")
-                source = await self._tasks.complete(self._store_disk(disk, recipe))
+            source = await self._installed(recipe)
+            if source is None:
+                async with self._catalog.turn(f"install {recipe.name}"):
+                    source = await self._installed(recipe) or await self._make(recipe, report)
             self._readiness[recipe.name] = Readiness("building", "booting it, the last step")
             checkpoint = await self._booter.checkpoint(source, recipe.shape)
         self._pool.stock(checkpoint, source.build.environment, math.inf)
         self._readiness[recipe.name] = Readiness("ready")
+
+    async def _is_at_hand(self, recipe: Recipe) -> bool:
+        """Say whether there is nothing to make, and nothing to fetch from a cluster's store."""
+        with contextlib.suppress(NotFound):
+            build = self._catalog.resolve(BUILT_IN, recipe.name).build
+            if self._store.has(build.checkpoint_id) and self._booter.is_booted(build):
+                return await self._installed(recipe) is not None
+        return False
+
+    async def _installed(self, recipe: Recipe) -> Tagged | None:
+        """Return the template if its disk and its record are both up to date."""
+        build = await self._with_disk(recipe)
+        if build and build == self._as_of_today(build, recipe):
+            return self._catalog.resolve(BUILT_IN, recipe.name)
+        return None
+
+    async def _make(self, recipe: Recipe, report: Callable[[str], None]) -> Tagged:
+        if build := await self._with_disk(recipe):
+            return await self._tasks.complete(self._record(build, recipe))
+        disk = await _in_abandonable_thread(lambda: build_disk(self._cache_dir, recipe, report))
+        report("storing its disk")
+        return await self._tasks.complete(self._store_disk(disk, recipe))
 
     async def _store_disk(self, disk: Path, recipe: Recipe) -> Tagged:
         with self._store.draft() as draft:

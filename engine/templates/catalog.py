@@ -5,8 +5,8 @@ import collections
 import contextlib
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
@@ -22,6 +22,7 @@ MAX_PAST_TAGS = 1000  # Of one template, over all of its tags.
 _TAG = "[a-z0-9_.-]{1,128}"
 _REFERENCE = re.compile("(?:([a-z0-9_-]{1,64})/)?([a-z0-9_-]{1,128})(?::(" + _TAG + "))?")
 _UUID = re.compile("[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_T = TypeVar("_T")
 
 
 class Reference(NamedTuple):
@@ -65,7 +66,7 @@ class Catalog:
     ) -> None:
         self._tables, self._store, self._tasks = tables, store, tasks
         self._templates, self._collect_garbage = tables.templates, collect_garbage
-        self._changing = asyncio.Lock()
+        self._changing, self.turn = asyncio.Lock(), tables.turn
         self._in_use: collections.Counter[str] = collections.Counter()
         self._deleting: set[str] = set()
         self._seemingly_unused: str | None = None  # The template that `delete` is examining.
@@ -150,7 +151,8 @@ class Catalog:
 
     async def add(self, owner: str, name: str | None, builds: Mapping[str, Build]) -> Template:
         """Point tags at builds, in the template with this name or id, or in a new one."""
-        async with self._changing:
+
+        async def work() -> Template:
             template = self.find(owner, Reference(None, name, None)) if name else None
             if template and template.owner != owner:  # Installed since the name was checked.
                 _require_changeable(template)
@@ -159,10 +161,15 @@ class Catalog:
             )
             return await self._put(template, {**template.builds, **builds})
 
+        await self._publish(*builds.values())
+        return await self._change(work)
+
     async def update_booted(
         self, template_id: str, build_id: str, change: Callable[[dict[str, str]], dict[str, str]]
     ) -> None:
-        async with self._changing:
+        """The caller has published any checkpoint that `change` adds."""
+
+        async def work() -> None:
             if template := self._templates.rows.get(template_id):
                 builds = {
                     tag: replace(each, booted=change(each.booted)) if each.id == build_id else each
@@ -170,56 +177,63 @@ class Catalog:
                 }
                 await self._put(template, builds)
 
+        await self._change(work)
+
     async def assign_tags(self, owner: str, target: str, tags: Sequence[str]) -> Build:
         async def work() -> Build:
-            async with self._changing:
-                source = self.resolve(owner, target)
-                _require_changeable(source.template)
-                moved = dict.fromkeys(tags, replace(source.build, tagged_at=time.time()))
-                await self._put(source.template, {**source.template.builds, **moved})
-                return source.build
+            source = self.resolve(owner, target)
+            _require_changeable(source.template)
+            moved = dict.fromkeys(tags, replace(source.build, tagged_at=time.time()))
+            await self._put(source.template, {**source.template.builds, **moved})
+            return source.build
 
-        return await self._tasks.complete(work())
+        return await self._tasks.complete(self._change(work))
 
     async def remove_tags(self, owner: str, text: str, tags: Sequence[str]) -> None:
         async def work() -> None:
-            async with self._changing:
-                template = self.get(owner, text)
-                _require_changeable(template)
-                kept = {tag: each for tag, each in template.builds.items() if tag not in tags}
-                if DEFAULT_TAG in tags:
-                    raise InvalidRequest(f"the '{DEFAULT_TAG}' tag cannot be removed")
-                await self._put(template, kept)
+            template = self.get(owner, text)
+            _require_changeable(template)
+            kept = {tag: each for tag, each in template.builds.items() if tag not in tags}
+            if DEFAULT_TAG in tags:
+                raise InvalidRequest(f"the '{DEFAULT_TAG}' tag cannot be removed")
+            await self._put(template, kept)
 
-        await self._tasks.complete(work())
+        await self._tasks.complete(self._change(work))
 
     async def delete(self, owner: str, text: str, only_if: Callable[[Template], bool]) -> None:
         """Delete an unused template. `only_if` is called last, and can still prevent that."""
-        async with self._changing:
+
+        async def work() -> None:
             template = self.find(owner, Reference.parse(text)) or self.get(owner, text)
             _require_changeable(template)
             if await self._is_used(template):
                 raise InvalidRequest(
                     f"cannot delete '{text}': running or paused sandboxes are based on it"
                 )
-            if not only_if(template):
+            if not only_if(self._templates.rows.get(template.id, template)):
                 return
             self._deleting.add(template.id)
             try:
                 await self._templates.delete(template.id)
             finally:
                 self._deleting.discard(template.id)
-        self._collect_garbage()
+            self._collect_garbage()
+
+        await self._change(work)
 
     async def share(self, template: Template, tag: str, build: Build) -> Template:
-        async with self._changing:
-            template = self._templates.rows.get(template.id, template)
-            build = replace(build, tagged_at=time.time())
-            return await self._put(template, {**template.builds, tag: build})
+        async def work() -> Template:
+            current = self._templates.rows.get(template.id, template)
+            tagged = replace(build, tagged_at=time.time())
+            return await self._put(current, {**current.builds, tag: tagged})
+
+        await self._publish(build)
+        return await self._change(work)
 
     async def unshare(self, reference: Reference) -> None:
         """Remove a shared template, or only one of its tags if the reference has a tag."""
-        async with self._changing:
+
+        async def work() -> None:
             template = self.shared(reference)
             if template is None or reference.tag not in (None, *template.builds):
                 raise NotFound("no template is published under that name")
@@ -229,6 +243,17 @@ class Catalog:
             else:
                 await self._templates.delete(template.id)
                 self._collect_garbage()
+
+        await self._change(work)
+
+    async def _change(self, work: Callable[[], Awaitable[_T]]) -> _T:
+        async with self._changing:
+            return await self._templates.change(work)
+
+    async def _publish(self, *builds: Build) -> None:
+        """Let every node start these builds, before a record says that they can."""
+        for build in builds:
+            await self._store.publish(build.checkpoint_id, *build.booted.values())
 
     def _named(self, name: str, *owners: str) -> Template | None:
         """Find a template by its id, or by its name with the first of these owners that has it."""

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-from engine.errors import EngineError, ShuttingDown
+from engine.errors import EngineError, ShuttingDown, Unavailable
 
 _RESTART_S = 1
 _T = TypeVar("_T")
@@ -80,6 +80,8 @@ async def keep_running(loop: Callable[[], Coroutine[Any, Any, None]]) -> None:
     while True:
         try:
             return await loop()
+        except Unavailable:
+            pass  # The loop that watches the cluster's database has said so.
         except Exception:
             _log.exception(
                 "%s failed, and is started again", getattr(loop, "func", loop).__qualname__

@@ -8,6 +8,7 @@ import resource
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -44,6 +45,11 @@ _START_TRIES = 3
 _SPURIOUS_FAILURE = "Failure during vcpu run: Out of memory"
 FIRST_UID, _UID_COUNT = 0x70000000, 1 << 24  # Above what systemd and subuid ranges use.
 _log = logging.getLogger(__name__)
+
+
+class Room(NamedTuple):
+    load: float  # From 0 to 1.
+    free_memory_mib: int
 
 
 class Machines:
@@ -160,6 +166,14 @@ class Machines:
         """Return the VMs that have started, and are neither spare nor ending."""
         return self._in_use - self._dismissed
 
+    def room(self) -> "Room":
+        """Say how full the host is. Pooled VMs do not count, since they give way."""
+        leaving = {*self._spares, *self._dismissed}
+        staying = [each for each in self._all.values() if each not in leaving]
+        used_mib = _memory_mib(staying)
+        load = max(used_mib / self._memory_mib, len(staying) / self._max_machines)
+        return Room(load, self._memory_mib - used_mib if load < 1 else 0)
+
     @property
     def is_starting(self) -> bool:
         return self._starts > 0
@@ -194,6 +208,7 @@ class Machines:
         memory: bool,
         keep_frozen: bool = False,
         even_if_damaged: bool = False,
+        template: bool = False,
     ) -> AsyncIterator[Checkpoint]:
         """Yield a durable checkpoint for the caller to record. On any failure the VM runs on.
 
@@ -224,6 +239,7 @@ class Machines:
                     platform=description.platform if memory else None,
                     parent=machine.parent,
                     parts=machine.parts if memory else None,
+                    template=template,
                 )
                 await machine.rebase(checkpoint)
                 yield checkpoint

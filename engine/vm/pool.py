@@ -74,6 +74,9 @@ class Pool:
         """Stop keeping VMs of these checkpoints."""
         self.retain(self._stocks.keys() - checkpoint_ids)
 
+    def stocked(self) -> set[str]:
+        return set(self._stocks)
+
     def count(self, checkpoint_ids: Collection[str]) -> int:
         stocks = (self._stocks[key] for key in checkpoint_ids if key in self._stocks)
         return sum(not machine.guest.ended for stock in stocks for machine in stock.ready)

@@ -9,6 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from engine.cluster import Postgres, migrate_records
+from engine.cluster.repository import PostgresRepository
 from engine.errors import HostError
 from engine.history.events import describe
 from engine.records import Layer, Loss, SandboxRecord, State, Template
@@ -17,22 +19,36 @@ from engine.store.repository import Charge, Delete, Forget, Put, Refund, Sandbox
 from engine.store.sqlite import SqliteRepository
 from tests.support.records import layer_record, sandbox_record, template_record
 
-OPENERS = {"sqlite": lambda home: SqliteRepository.open(home / "records.db")}
 EVERYTHING = SandboxQuery()
 
 
+@contextlib.asynccontextmanager
+async def in_sqlite(home, _postgres):
+    repository = await SqliteRepository.open(home / "records.db")
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(repository.close)
+        yield repository
+
+
+@contextlib.asynccontextmanager
+async def in_postgres(home, postgres):
+    if not (url := home / "url").exists():
+        url.write_text(postgres.new_database())
+    database = await Postgres.open(url.read_text())
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(database.close)
+        await migrate_records(database)
+        yield PostgresRepository(database)
+
+
+OPENERS = {"sqlite": in_sqlite, "postgres": in_postgres}
+
+
 @pytest.fixture(scope="module", params=OPENERS)
-def opened(request, tmp_path_factory):
-    """Opens a repository in a directory, which by default is a new one."""
-
-    @contextlib.asynccontextmanager
-    async def open_in(home=None):
-        repository = await OPENERS[request.param](home or tmp_path_factory.mktemp("records"))
-        async with contextlib.AsyncExitStack() as stack:
-            stack.push_async_callback(repository.close)
-            yield repository
-
-    return open_in
+def opened(request, tmp_path_factory, postgres):
+    """Opens the repository that a directory stands for, which by default is a new one."""
+    opener = OPENERS[request.param]
+    return lambda home=None: opener(home or tmp_path_factory.mktemp("records"), postgres)
 
 
 async def test_records_come_back_whole_and_in_order_after_a_reopening(opened, tmp_path):

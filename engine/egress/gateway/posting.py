@@ -17,7 +17,7 @@ _READ_BYTES = 16 * 1024
 
 async def post(request: Post, site: Site) -> PostResult:
     """Redirects are not followed, and each address is checked and then dialled as it is."""
-    url, floor = parse_url(request.url), Floor(site.blocked, site.exceptions)
+    url, floor = parse_url(request.url), Floor(site.blocked, site.exceptions, site.closed)
     try:
         async with asyncio.timeout(POST_TIMEOUT_S):
             found = (

@@ -210,6 +210,17 @@ class Builds:
             if job.record.owner == owner:
                 job.cancel(reason)
 
+    def unfinished(self) -> list[JobRecord]:
+        """Return the builds that wait or run, and those whose end is not recorded yet."""
+        return [job.record for job in self._jobs.values()]
+
+    async def record_ends(self) -> None:
+        """Record the ends of builds that could not be recorded when they happened."""
+        for record in self.unfinished():
+            if record.finished:
+                await self._records.put(record)
+                self._jobs.pop(record.id, None)
+
     async def erase(self, owner: str) -> None:
         """Delete an owner's templates, snapshots, builds and cache."""
 
@@ -225,7 +236,8 @@ class Builds:
         if unfinished := [task for task, whose in self._seeing_through.items() if whose == owner]:
             await asyncio.wait(unfinished)
         for template in self._catalog.templates(owner):
-            await self.delete_template(owner, template.id)
+            with contextlib.suppress(NotFound):  # In a cluster, every node does this.
+                await self.delete_template(owner, template.id)
         await self._tasks.complete(work())
 
     def _jobs_of(self, template_id: str) -> list[Job]:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from types import SimpleNamespace
+from unittest import mock
 from urllib.parse import urlencode
 
 import pytest
@@ -43,7 +44,7 @@ async def database(tmp_path):
 @pytest.fixture
 async def catalog(tmp_path):
     tables = await Tables.open(tmp_path / "engine.db")
-    yield Catalog(tables, None, Tasks(), lambda: None)
+    yield Catalog(tables, mock.AsyncMock(), Tasks(), lambda: None)
     await tables.close()
 
 

@@ -1,0 +1,1 @@
+"""A front: `EngineApi` on top of the database and the nodes. It keeps no state of its own."""
