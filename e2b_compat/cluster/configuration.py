@@ -42,8 +42,7 @@ def node_config(settings: Settings, cluster: ClusterConfig, bound: tuple[str, in
 
 
 def public_domain(settings: Settings) -> str:
-    """Return the domain with the port that it names. Fronts sit behind another port than theirs."""
-    return settings.public_domain(443)
+    return settings.public_domain(settings.address[1])
 
 
 def _host_and_port(url: str) -> tuple[str, int] | None:

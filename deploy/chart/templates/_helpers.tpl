@@ -60,7 +60,9 @@ envFrom:
 {{ end -}}
 env:
   - name: E2B_COMPAT_DOMAIN
-    value: {{ required "Set domain to what clients will use as E2B_DOMAIN, such as sandbox.example.com" $.Values.domain | quote }}
+    {{- $domain := required "Set domain to what clients will use as E2B_DOMAIN, such as sandbox.example.com" $.Values.domain }}
+    {{- /* Without a port, a front would add the one that it listens on. */}}
+    value: {{ contains ":" $domain | ternary $domain (printf "%s:443" $domain) | quote }}
   - name: E2B_COMPAT_DATABASE
     valueFrom:
       secretKeyRef:
