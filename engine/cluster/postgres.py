@@ -59,6 +59,7 @@ class Postgres:
     @contextlib.asynccontextmanager
     async def connection(self, timeout_s: float = TIMEOUT_S) -> AsyncIterator[Connection]:
         """Lend a connection for a block, all of which must end within `timeout_s`."""
+        connection = None
         try:
             async with asyncio.timeout(timeout_s), self._pool.acquire() as connection:
                 try:
@@ -73,7 +74,8 @@ class Postgres:
         except asyncpg.ClientConfigurationError as error:
             raise HostError(f"the database's URL is wrong: {error}") from error
         except _OUTAGES as error:
-            await self._pool.expire_connections()  # The others are probably broken too.
+            if connection is not None:  # The others are probably broken too.
+                await self._pool.expire_connections()
             why = f"no answer in {timeout_s:g} s" if isinstance(error, TimeoutError) else error
             raise Unavailable(f"the cluster's database is unavailable: {why}") from error
         except asyncpg.PostgresError as error:

@@ -1,7 +1,9 @@
 """The `Repository` of a cluster, in PostgreSQL."""
 
+import asyncio
 import math
 import time
+import weakref
 from collections.abc import Collection
 from typing import Any
 
@@ -29,6 +31,7 @@ from engine.store.schema import TABLES, as_json, decode
 
 _NEXT_VERSION = "WITH next AS (UPDATE versions SET catalog = catalog + 1 RETURNING catalog)"
 _LOADING_S = 120
+_SEARCHES_EACH = 2
 
 
 class PostgresRepository:
@@ -36,6 +39,7 @@ class PostgresRepository:
 
     def __init__(self, database: Postgres) -> None:
         self.database = database
+        self._turns = weakref.WeakValueDictionary[str, asyncio.Semaphore]()
 
     async def close(self) -> None:
         """The pool is its opener's to close."""
@@ -158,7 +162,9 @@ class PostgresRepository:
         return {row[0]: row[1] for row in await self.database.rows(sql, owner, [*ignoring], limit)}
 
     async def _search(self, sql: str, *values: object) -> list[asyncpg.Record]:
-        async with self.database.transaction() as db:
+        """The first value is the owner, whose searches must leave connections for the others."""
+        turn = self._turns.setdefault(str(values[0]), asyncio.Semaphore(_SEARCHES_EACH))
+        async with turn, self.database.transaction() as db:
             # The best index depends on how rare the labels are, so no plan is kept.
             await db.execute("SET LOCAL plan_cache_mode = force_custom_plan")
             return await db.fetch(sql, *values)

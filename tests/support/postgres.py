@@ -1,12 +1,14 @@
 """Debian's PostgreSQL, in a directory of its own."""
 
 import asyncio
+import contextlib
 import itertools
 import os
 import pwd
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import asyncpg
 
@@ -65,6 +67,32 @@ class Postgres:
     def crash(self):
         self.process.send_signal(signal.SIGQUIT)
         self.process.wait()
+
+    @contextlib.contextmanager
+    def crashed(self):
+        self.crash()
+        try:
+            yield
+        finally:
+            self.start()
+
+    @contextlib.contextmanager
+    def frozen(self):
+        """It accepts connections and data, and answers nothing."""
+
+        def tell(pids, number):
+            for pid in pids:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(int(pid), number)
+
+        first = self.process.pid
+        tell([first], signal.SIGSTOP)
+        others = Path(f"/proc/{first}/task/{first}/children").read_text().split()
+        tell(others, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            tell([first, *others], signal.SIGCONT)
 
     def query(self, sql, *values, database="postgres"):
         """Return the rows. This goes through the server's socket file, so no partition stops it."""

@@ -156,10 +156,10 @@ class Locator:
             self.remember(sandbox_id, lease)
             return Whereabouts(sandbox_id, "", State.RUNNING, lease, None, "", 0, False)
 
-        if self._roster.in_contact:
-            with contextlib.suppress(Unavailable):
-                return await self.locate(sandbox_id)
-        async with self._searching:  # A stranger can name any id, and each costs every node a call.
+        async with self._searching:  # Strangers can name any id, and must not use up the pool.
+            if self._roster.in_contact:
+                with contextlib.suppress(Unavailable):
+                    return await self.locate(sandbox_id)
             for found in filter(None, await self._dispatcher.on_each(self._roster.serving(), ask)):
                 return found
         return await self.locate(sandbox_id)
