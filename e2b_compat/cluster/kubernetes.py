@@ -9,6 +9,7 @@ them, so they go when the chart does.
 import asyncio
 import contextlib
 import hashlib
+import itertools
 import json
 import logging
 import os
@@ -19,6 +20,7 @@ from e2b_compat.cluster.kubernetes_api import Api, ApiError, Object
 Wish = Literal["open", "cordoned", "draining"]
 
 _POLL_S = 2.0
+_LOOKS_PER_TEMPLATE = 30
 _VERSION = "e2b-compat/guard-version"
 # With these, autoscalers close a machine that they are about to drain.
 _CLOSING_TAINTS = ("ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted")
@@ -71,14 +73,16 @@ class _Guard:
         self._name = f"{template}-{machine}"
         self._pod: Object | None = None
         self._template: Object = {}
+        self._looks = itertools.count()
 
     async def look(self) -> Wish | None:
         """Return what is wanted of the node, or None if the chart is being uninstalled."""
         # A guard is evicted after its machine is cordoned, and collected after its template is
         # deleted. Reading it first means that the cause of its going is always seen.
         self._pod = await self._api.find(f"pods/{self._name}")
-        spec = (await self._api.call("GET", f"/nodes/{self._machine}"))["spec"]
-        if not self._template or not _stays(self._pod):
+        spec = (await self._api.call("GET", f"/nodes/{self._machine}")).get("spec", {})
+        is_due = next(self._looks) % _LOOKS_PER_TEMPLATE == 0
+        if is_due or not self._template or not _stays(self._pod):
             template = await self._api.find(f"podtemplates/{self._template_name}")
             if template is None or not _stays(template):
                 return None

@@ -11,7 +11,7 @@ import httpx
 
 from engine.vm.machines import host_name
 from tests.support import assets
-from tests.support.cluster_base import ClusterBase
+from tests.support.cluster_base import DATABASE, ClusterBase
 from tests.support.kubernetes import image, seaweed
 from tests.support.kubernetes.lab import API_PORT, Lab, is_ready
 from tests.support.kubernetes.machines import BRIDGE, HUB, run
@@ -28,6 +28,7 @@ table ip balancer {{
     chain out {{ type nat hook postrouting priority 100; ct status dnat masquerade; }}
 }}
 """
+NO_BALANCER = "table ip balancer\ndelete table ip balancer\n"
 
 
 class KubernetesCluster(ClusterBase):
@@ -48,15 +49,9 @@ class KubernetesCluster(ClusterBase):
             for name in self.nodes:
                 self.lend_images(name)
             self.store.wait()
-            self.install(self.postgres.new_database("cluster"))
-            service = self.lab.get("service", f"{RELEASE}-front")["spec"]["clusterIP"]
-            Path(f"/proc/sys/net/ipv4/conf/{BRIDGE}/route_localnet").write_text("1")
-            run("nft", "-f", "-", input=BALANCER.format(self.port, service))
-            stack.callback(run, "nft", "delete table ip balancer")
-            self.wait_for_rollout()
-            client = json.loads(self.in_front("cat", DATA / "client.json"))
-            self.api_key, self.ca = client["api_key"], client["ca"]
-            self.wait_for_service()
+            self.configure(self.postgres.new_database(DATABASE))
+            stack.callback(run, "nft", "-f", "-", input=NO_BALANCER)
+            self.install()
             self.stack = stack.pop_all()
         return self
 
@@ -69,25 +64,38 @@ class KubernetesCluster(ClusterBase):
             source, target = assets.CACHE / shelf, DATA / "cache" / shelf
             self.lab.machines[name].run("mount", "--mkdir", "--bind", "-o", "ro", source, target)
 
-    def install(self, database):
+    def configure(self, database):
         for name, content in {"database": {"url": database}, "store": self.store.keys}.items():
             self.add_secret(name, content)
         place = f"s3://{seaweed.BUCKET}/{seaweed.PREFIX}"
         store = {"url": place, "endpoint": self.store.endpoint, "region": seaweed.REGION}
         small = {"requests": {"cpu": "10m"}}
         settings = {"vmm": VMM, "templates": ["base"], "pool_size": 0, "store_size_mib": 16384}
+        # So that only the cluster's own rules keep guests away from its parts.
+        settings["egress_allow"] = ["10.0.0.0/8"]
         values = {
             "domain": self.domain,
             "image": {"repository": image.NAME, "tag": image.TAGS[0], "pullPolicy": "Never"},
             "database": {"existingSecret": "database"},
             "objectStore": store | {"existingSecret": "store"},
-            "settings": {"lease_s": 15},
+            "settings": {"lease_s": 20},
             "node": {"settings": settings, "resources": small},
             "front": {"stopDelaySeconds": 3, "resources": small},
             "service": {"type": "ClusterIP"},
         }
         (self.home / "values.json").write_text(json.dumps(values))
+
+    def install(self):
         self.helm("install")
+        service = self.lab.get("service", f"{RELEASE}-front")["spec"]["clusterIP"]
+        Path(f"/proc/sys/net/ipv4/conf/{BRIDGE}/route_localnet").write_text("1")
+        run("nft", "-f", "-", input=NO_BALANCER + BALANCER.format(self.port, service))
+        self.wait_for_rollout()
+        client = json.loads(self.in_front("cat", DATA / "client.json"))
+        self.api_key, self.operator_key, self.ca = map(
+            client.get, ("api_key", "operator_key", "ca")
+        )
+        self.wait_for_service()
 
     def add_secret(self, name, content):
         secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}}
@@ -132,9 +140,9 @@ class KubernetesCluster(ClusterBase):
         def works():
             trust = ssl.create_default_context(cadata=self.ca)
             url, closing = f"https://api.{self.domain}/health", {"Connection": "close"}
-            with httpx.Client(verify=trust, trust_env=False, headers=closing) as client:
-                with contextlib.suppress(httpx.TransportError):
-                    return all(client.get(url).status_code == 204 for _ in range(16))
+            client = httpx.Client(verify=trust, trust_env=False, headers=closing)
+            with client, contextlib.suppress(httpx.TransportError):
+                return all(client.get(url).status_code == 204 for _ in range(16))
 
         self.wait_for(works)
 
@@ -151,6 +159,9 @@ class KubernetesCluster(ClusterBase):
 
     def in_front(self, *command):
         return self.lab.kubectl("exec", f"deploy/{RELEASE}-front", "--", *command)
+
+    def read_operator_key(self):
+        return json.loads(self.in_front("cat", DATA / "client.json"))["operator_key"]
 
     def cli(self, *arguments):
         return self.in_front("e2b-compat", *arguments)
@@ -218,4 +229,5 @@ class KubernetesCluster(ClusterBase):
     def forbidden(self):
         general = self.lab.general.address
         places = [(self.address(name), NODE_PORT) for name in self.nodes] + self.fronts()
+        places += [(self.lab.get("service", "kubernetes")["spec"]["clusterIP"], 443)]
         return [*places, (HUB, self.postgres.port), (general, seaweed.PORT), (general, API_PORT)]
