@@ -6,27 +6,24 @@ Every step can be repeated. Until the last, the directory is still one machine's
 import asyncio
 import contextlib
 import itertools
-import logging
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
-from engine.cluster.archive import SharedStore
 from engine.cluster.connecting import Cluster
 from engine.cluster.history import SharedHistory
+from engine.cluster.history.importing import discard_copy
+from engine.cluster.join_uploads import upload_all
 from engine.cluster.node.directory import AUTHORITIES, BUILD_CACHE, KEY_FILES
-from engine.cluster.node.peers import platform_key
 from engine.cluster.postgres import lock
 from engine.cluster.repository import PostgresRepository, failed_job, put_row, row_of
 from engine.config import EngineConfig
-from engine.errors import CheckpointUnusable, HostError
+from engine.errors import HostError
 from engine.history.database import HistoryDatabase
 from engine.history.recorder import Recorder
 from engine.host.volume import Volume
-from engine.records import Build, SandboxRecord, State
+from engine.records import SandboxRecord, State
 from engine.store.directory import give_to_node, raise_format
-from engine.store.manifest import Platform
 from engine.store.repository import Put
-from engine.store.space import Space
 from engine.store.sqlite import SqliteRepository
 from engine.store.tables import Tables
 from engine.util.failpoints import failpoint
@@ -35,13 +32,6 @@ from engine.vm.images.cache import content_key
 
 _BATCH = 100
 _COMMIT_S = 120
-_log = logging.getLogger(__name__)
-
-
-class _JoiningStore(SharedStore):
-    def pose_as(self, platform: Platform) -> None:
-        """Publish under this platform. A machine's checkpoints may be from before an upgrade."""
-        self._platform = platform_key(platform)
 
 
 @contextlib.asynccontextmanager
@@ -51,7 +41,7 @@ async def joining(cluster: Cluster, config: EngineConfig) -> AsyncIterator[None]
     The caller holds `claim_directory`.
     """
     home = config.data_dir
-    if not (home / "sandboxes.db").exists():
+    if not all((home / name).exists() for name in ("sandboxes.db", *KEY_FILES)):
         raise HostError(f"no server has run in {home}, so there is nothing to move")
     raise_format(home)
     volume = Volume(home, config.store_size_mib)
@@ -62,11 +52,12 @@ async def joining(cluster: Cluster, config: EngineConfig) -> AsyncIterator[None]
             raise HostError(
                 "a crash has left sandboxes unsaved; start the server and stop it again"
             )
-        await _reserve(cluster, content_key((home / "store.key").read_bytes()))
+        key = (home / "store.key").read_bytes()
+        await _reserve(cluster, content_key(key))
         await asyncio.to_thread(volume.attach)
         stack.callback(volume.detach)
         await _copy_keys(cluster, home)
-        await _upload(cluster, tables, volume, (home / "store.key").read_bytes())
+        await upload_all(cluster.archive, tables, volume, key)
         await failpoint("join.uploaded")
         await _copy_history(cluster, tables, config)
         await _copy_records(cluster, tables, home)
@@ -104,47 +95,6 @@ async def _copy_keys(cluster: Cluster, home: Path) -> None:
         await cluster.keyring.put(str(path.relative_to(home)), path.read_bytes())
 
 
-async def _upload(cluster: Cluster, tables: Tables, volume: Volume, key: bytes) -> None:
-    async def upload(checkpoint_id: str, base: str | None, *, template: bool = False) -> None:
-        try:
-            manifest = await asyncio.to_thread(store.manifest, checkpoint_id)
-            if manifest.base is None and base not in (None, checkpoint_id):  # It is from before.
-                await asyncio.to_thread(
-                    store.set_lineage, checkpoint_id, base=base, template=template
-                )
-            if manifest.platform:
-                store.pose_as(manifest.platform)
-            await store.publish(checkpoint_id)
-        except CheckpointUnusable as error:
-            _log.error("A damaged checkpoint is left out: %s", error)
-
-    def base_of(record: SandboxRecord) -> str | None:
-        template = tables.templates.rows.get(record.template_id)
-        for build in template.builds.values() if template else ():
-            if record.build_id in ("", build.id):
-                size = f"{record.shape.vcpus}x{record.shape.memory_mib}@"
-                booted = (each for name, each in build.booted.items() if name.startswith(size))
-                return next(booted, build.checkpoint_id)
-        return None
-
-    store = _JoiningStore(volume, key, Space(volume), cluster.archive, "")
-    async with contextlib.AsyncExitStack() as stack:
-        stack.push_async_callback(store.close)
-        builds: list[Build] = [
-            b for each in tables.templates.rows.values() for b in each.builds.values()
-        ]
-        _log.info("Uploading %d templates and snapshots", len(builds))
-        for build in builds:
-            for booted in build.booted.values():
-                await upload(booted, build.checkpoint_id, template=True)
-        for build in builds:
-            source = tables.sandboxes.get(build.source_sandbox or "")
-            await upload(build.checkpoint_id, base_of(source) if source else None)
-        _log.info("Uploading %d sandboxes", len(tables.sandboxes))
-        for record in tables.sandboxes.values():
-            await upload(record.checkpoint_id, base_of(record))
-
-
 async def _copy_history(cluster: Cluster, tables: Tables, config: EngineConfig) -> None:
     path, tasks = config.data_dir / "history.db", Tasks()
     old = await HistoryDatabase.open(path)
@@ -154,6 +104,7 @@ async def _copy_history(cluster: Cluster, tables: Tables, config: EngineConfig) 
         await old.close()
     repository = PostgresRepository(cluster.database)
     history = await SharedHistory.open(cluster.database, repository, config.history, tasks)
+    await discard_copy(cluster.database)  # The machine may have run again since an earlier try.
     await history.import_from(path)
 
 
@@ -177,6 +128,8 @@ async def _copy_records(cluster: Cluster, tables: Tables, home: Path) -> None:
         async with cluster.database.transaction(_COMMIT_S) as db:
             for sandbox in batch:
                 await put_row(db, "sandboxes", row_of(sandbox))
+    for stale in home.glob(f"{BUILD_CACHE}*"):
+        stale.unlink()
     cache = await SqliteRepository.open(home / BUILD_CACHE)
     try:
         await cache.commit(*map(Put, tables.layers.rows.values()))

@@ -9,7 +9,7 @@ from e2b_compat.cluster.shared.sql import escaped
 from e2b_compat.cluster.shared.webhook_store import decode_webhook
 from e2b_compat.server import api_directory as files
 from e2b_compat.services import bundle
-from e2b_compat.services.credentials import DEFAULT_TEAM, PUBLISHED_LABEL
+from e2b_compat.services.credentials import DEFAULT_TEAM
 from e2b_compat.services.teams import LIMIT_COLUMNS
 from e2b_compat.services.webhooks import store
 from engine import Database, explained
@@ -46,9 +46,11 @@ async def import_api(
 
 
 async def _copy_teams_and_keys(source: Database, connection: Connection) -> set[str]:
-    # Fronts that were started on the empty cluster have made such a key.
-    sql = "DELETE FROM api_keys WHERE owner = $1 AND label = $2"
-    await connection.execute(sql, DEFAULT_TEAM, PUBLISHED_LABEL)
+    # Fronts that ran on the empty cluster have made a key. And since an earlier try, the machine
+    # may have revoked keys, or deleted teams and webhooks.
+    await connection.execute("DELETE FROM teams WHERE name <> $1", DEFAULT_TEAM)
+    for table in ("api_keys", "api_webhooks", "api_creates"):
+        await connection.execute(f"DELETE FROM {table}")
     teams = await source.read(f"SELECT name, created_at, {LIMIT_COLUMNS} FROM teams")
     await connection.executemany(
         f"""INSERT INTO teams (name, created_at, {LIMIT_COLUMNS})

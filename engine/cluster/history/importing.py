@@ -108,6 +108,13 @@ async def copy(path: Path, target: Postgres) -> None:
         await db.execute(sql, number, repeats)
 
 
+async def discard_copy(target: Postgres) -> None:
+    """Delete what `copy` has added. The cluster must have no history of its own."""
+    async with changing(target, _FINISHING_S) as db:
+        await db.execute(f"TRUNCATE history_shares, {', '.join(each.target for each in _COPIES)}")
+        await db.execute("UPDATE history_state SET last_number = 0, imported = NULL")
+
+
 async def _copy_table(source: HistoryDatabase, target: Postgres, table: _Copy) -> None:
     arrays = ", ".join(f"${place}::{name}[]" for place, name in enumerate(table.types.split(), 1))
     insert = f"INSERT INTO {table.target} SELECT * FROM unnest({arrays}) ON CONFLICT DO NOTHING"

@@ -131,6 +131,10 @@ class _NodeAssembly(Assembly):
         self._repository = NodeRepository(self._cluster.database, self._lease, cache)
         self._tables = SharedTables(cache, self._repository, self._lease)
         try:
+            # A machine that has joined brought builds along, and their logs are on this disk.
+            logged = [each.name for each in volume.root.glob("logs/*")]
+            sql = "UPDATE jobs SET node = $1 WHERE node IS NULL AND id = ANY ($2)"
+            await self._cluster.database.value(sql, self._node_id, logged)
             await self._tables.load()
         except BaseException:
             await cache.close()
