@@ -17,7 +17,7 @@ from e2b_compat.proxy.headers import framing
 from e2b_compat.server.router import Router
 from e2b_compat.services.bundle import Services
 from e2b_compat.services.gaps import Kind
-from engine import Elsewhere, Headers, OutcomeUnknown, end_to_end, watched
+from engine import Elsewhere, Headers, OutcomeUnknown, Unavailable, end_to_end, watched, wire
 from engine.cluster import Front, NodeLink
 
 # A body up to this size is kept, to be sent again if the first node is the wrong one. For a larger
@@ -34,7 +34,9 @@ class FrontRouter(Router):
         self, request: Request, send: Send, sandbox_id: str, port: int
     ) -> None:
         async def attempt(link: NodeLink) -> bool:
-            charge_to(request, f"sandbox {sandbox_id}")
+            # As on one machine, a crowd at a public port must not cost the sandbox its commands.
+            ports = "" if port == wire.PORT else "the ports of "
+            charge_to(request, f"{ports}sandbox {sandbox_id}")
             streams = await link.borrow()
             relay = _Relay(streams, request, send, lambda: not link.is_open)
             relay.services = self._services
@@ -50,11 +52,19 @@ class FrontRouter(Router):
         length = request.headers.get("content-length", "0")
         is_small = "transfer-encoding" not in request.headers and int(length) <= _KEPT_BYTES
         body = await read_body(request, _KEPT_BYTES) if is_small else None
+        await self._learn_new_keys(request)
         headers = [(protocol.TARGET, f"{port} {sandbox_id}".encode()), *self._headers(request)]
         if body is None:
             headers.append((b"expect", b"100-continue"))
         if not await self._locator.route(sandbox_id, attempt):
             raise sandbox_not_found(sandbox_id)
+
+    async def _learn_new_keys(self, request: Request) -> None:
+        """A key that another front has only just made must not reach a guest either."""
+        credentials, keys = self._services.credentials, request.headers.getlist("x-api-key")
+        if any(each.startswith("e2b_") and not credentials.find(each) for each in keys):
+            with contextlib.suppress(Unavailable):
+                await self._services.refresh()
 
     def _headers(self, request: Request) -> Headers:
         def is_ours(name: bytes, value: bytes) -> bool:
@@ -70,6 +80,7 @@ class FrontRouter(Router):
 
 class _Relay(Exchange):
     services: Services
+    BODY_IDLE_S = None  # The node judges that, since a process's input may pause for any time.
 
     @property
     def is_reusable(self) -> bool:

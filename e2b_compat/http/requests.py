@@ -16,7 +16,7 @@ BODY_TIMEOUT_S = 60
 _MAX_COMMAS = 2**19
 _DECODED_ITEM_BYTES = 128
 _FEW_BYTES = 1024
-_STREAM_IDLE_S = 600
+STREAM_IDLE_S = 600
 _T = TypeVar("_T")
 
 
@@ -65,7 +65,7 @@ def _too_large(limit: int) -> ApiError:
 
 
 async def stream_body(
-    request: Request, idle_s: float | None = _STREAM_IDLE_S
+    request: Request, idle_s: float | None = STREAM_IDLE_S
 ) -> AsyncIterator[bytes]:
     chunks = request.stream()
     while True:

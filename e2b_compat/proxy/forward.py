@@ -14,7 +14,7 @@ from e2b_compat.http import bodies
 from e2b_compat.http.batching import BatchedWrites
 from e2b_compat.http.errors import Abort, ApiError, sandbox_not_found
 from e2b_compat.http.protocol import MAX_HEAD_BYTES, HttpConnection
-from e2b_compat.http.requests import stream_body
+from e2b_compat.http.requests import STREAM_IDLE_S, stream_body
 from e2b_compat.proxy import headers
 from e2b_compat.proxy.tunnel import Streams, tunnel
 from e2b_compat.services.bundle import Services
@@ -100,6 +100,8 @@ async def _dial(
 class Exchange:
     """One request and its reply. `was_cut` says whether our side ended the connection."""
 
+    BODY_IDLE_S: float | None = STREAM_IDLE_S
+
     def __init__(
         self, streams: Streams, request: Request, send: Send, was_cut: Callable[[], bool]
     ) -> None:
@@ -133,7 +135,7 @@ class Exchange:
 
     async def _send_body(self) -> None:
         try:
-            async for chunk in stream_body(self._request):
+            async for chunk in stream_body(self._request, self.BODY_IDLE_S):
                 await self._write(h11.Data(chunk))
             await self._write(h11.EndOfMessage())
         except (ApiError, ClientDisconnect):
