@@ -10,11 +10,11 @@ from engine.cluster.node.lease import Lease, fenced
 from engine.cluster.postgres import Connection, Postgres, lock
 from engine.cluster.repository import PostgresRepository, put_row, row_of
 from engine.cluster.unknown_fields import UnknownField, encode_with, unknown_fields
-from engine.errors import Elsewhere, EngineError, Unavailable
+from engine.errors import Conflict, Elsewhere, EngineError, Unavailable
 from engine.records import JobRecord, SandboxRecord, Secret, Shape, State, Template
 from engine.sandboxes.quotas import Limits, require_room
 from engine.store.repository import Change, Delete, Kind, Put, Repository
-from engine.store.schema import decode
+from engine.store.schema import TABLES, decode
 
 _IS_ARCHIVED = "EXISTS (SELECT FROM checkpoints WHERE checkpoints.id = checkpoint_id)"
 
@@ -159,6 +159,15 @@ class NodeRepository(PostgresRepository):
         async with self.database.transaction() as db:
             await self._lease.require(db)
             await self._put_in_catalog(db, record, text, version)
+
+    async def delete_from_catalog(self, change: Delete, version: int) -> None:
+        sql = "SELECT true FROM catalog WHERE kind = $1 AND id = $2 AND version = $3"
+        async with self.database.transaction() as db:
+            await self._lease.require(db)
+            await db.execute("SELECT FROM versions FOR UPDATE")  # As every change of it does first.
+            if not await db.fetchval(sql, TABLES[change.kind], change.id, version):
+                raise Conflict(f"'{change.id}' was changed meanwhile; try again")
+            await self.apply(db, change)
 
     async def require_room(self, db: Connection, owner: str, key: str, shape: Shape) -> None:
         """Refuse a sandbox that would take its team over a limit, counting every node's."""

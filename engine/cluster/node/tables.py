@@ -49,7 +49,8 @@ class SharedTable(Table[_Named]):
         await self._refresh()
 
     async def delete(self, key: str) -> None:
-        await self._shared.commit(Delete(self._kind, key))
+        if stored := self._stored.get(key):
+            await self._shared.delete_from_catalog(Delete(self._kind, key), stored[0])
         await self._refresh()
 
     def learn(self, key: str, version: int, text: str | None) -> None:
