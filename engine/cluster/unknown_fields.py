@@ -7,10 +7,12 @@ import msgspec
 
 from engine.store.schema import as_json
 
+# Each step has a key, and the id of the object there. Another object in its place gets nothing.
+_Path = tuple[tuple[str, object], ...]
+
 
 class UnknownField(NamedTuple):
-    path: tuple[str, ...]  # To the object that has it.
-    holder_id: object  # That object's id, if it has one. Another in its place gets nothing.
+    path: _Path  # To the object that has it.
     name: str
     value: object
 
@@ -26,22 +28,20 @@ def encode_with(record: object, unknown: list[UnknownField]) -> str:
     if not unknown:
         return as_json(record)
     whole = msgspec.json.decode(as_json(record))
-    for path, holder_id, name, value in unknown:
+    for path, name, value in unknown:
         holder = whole
-        try:
-            for step in path:
-                holder = holder[step]
-        except (LookupError, TypeError):
-            continue
-        if isinstance(holder, dict) and holder.get("id") == holder_id:
+        for key, holder_id in path:
+            holder = holder.get(key)
+            if not (isinstance(holder, dict) and holder.get("id") == holder_id):
+                break
+        else:
             holder.setdefault(name, value)
     return as_json(whole)
 
 
-def _missing(stored: Any, known: Any, path: tuple[str, ...]) -> Iterator[UnknownField]:
-    if isinstance(stored, dict) and isinstance(known, dict):
-        for name, value in stored.items():
-            if name in known:
-                yield from _missing(value, known[name], (*path, name))
-            else:
-                yield UnknownField(path, stored.get("id"), name, value)
+def _missing(stored: dict[str, Any], known: dict[str, Any], path: _Path) -> Iterator[UnknownField]:
+    for name, value in stored.items():
+        if name not in known:
+            yield UnknownField(path, name, value)
+        elif isinstance(value, dict) and isinstance(inner := known[name], dict):
+            yield from _missing(value, inner, (*path, (name, inner.get("id"))))
