@@ -10,7 +10,7 @@ from engine.cluster.front.dispatch import PATIENCE_S, Call, Dispatcher
 from engine.cluster.front.links import NodeLink
 from engine.cluster.front.roster import Need
 from engine.cluster.repository import PostgresRepository
-from engine.errors import Elsewhere, NotFound, ShuttingDown, Unavailable
+from engine.errors import Elsewhere, EngineError, NotFound, ShuttingDown, Unavailable
 from engine.records import Loss, State
 from engine.util.tasks import Tasks, outcome
 
@@ -139,10 +139,11 @@ class Locator:
 
     async def _place(self, found: Whereabouts, call: Call[_T], starts: bool) -> _T:
         async def after_upload(link: NodeLink) -> _T:
-            if starts and not found.is_archived and link.member.id != found.node:
-                await self._dispatcher.on(
-                    found.node, lambda home: home.api.upload(found.checkpoint_id)
-                )
+            home = self._roster.by_id.get(found.node or "")
+            if starts and not found.is_archived and home and home.id != link.member.id:
+                with contextlib.suppress(EngineError):  # The call then says what is missing.
+                    source = await self._dispatcher.holder(home.lease or 0)
+                    await source.api.upload(found.checkpoint_id)
             return await call(link)
 
         need = Need(room=starts, memory_mib=found.memory_mib, home=found.node)
