@@ -14,7 +14,18 @@ from e2b import SandboxException
 from msgspec.structs import replace
 
 import engine
-from e2b_compat.bench import commands, history, lifecycle, origin, overhead, records, transfers
+from e2b_compat.bench import (
+    cluster,
+    cluster_rig,
+    cluster_scale,
+    commands,
+    history,
+    lifecycle,
+    origin,
+    overhead,
+    records,
+    transfers,
+)
 from e2b_compat.bench.rig import Rig, Timings
 from e2b_compat.server.configuration import engine_config
 from e2b_compat.services.recipes import load_recipe
@@ -29,6 +40,8 @@ class Row(NamedTuple):
     target: float
     needs_interpreter: bool = False
     unit: str = "ms"
+    needs_cluster: bool = False
+    note: str = ""
 
 
 ROWS = {
@@ -55,6 +68,9 @@ ROWS = {
     "history": Row(history.page, 1.5),
     "history_command_cpu": Row(history.command_cpu, 1.1),
     "history_create_cpu": Row(history.create_cpu, 1.1),
+    "cluster_create": Row(cluster.create, 1.5, needs_cluster=True),
+    "cluster_command": Row(cluster.command, 1.5, needs_cluster=True),
+    "cluster_scale": Row(cluster_scale.measure, 1.5, needs_cluster=True, note=cluster_scale.NOTE),
     # These come last, since they leave their records behind.
     "create_limited": Row(overhead.create_limited, 2),
     "list": Row(lifecycle.listing, 1.5),
@@ -62,21 +78,31 @@ ROWS = {
 
 
 def bench(settings: Settings, only: list[str], *, as_json: bool) -> None:
-    if unknown := set(only) - ROWS.keys():
-        raise UsageError(f"there is no row {min(unknown)!r}; there are {', '.join(ROWS)}")
-    rows = {key: row for key, row in ROWS.items() if key in only or not only}
+    rows, left_out = choose_rows(only)
     settings = _own_settings(settings, any(row.needs_interpreter for row in rows.values()))
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     for name in ("e2b", "httpx"):
         logging.getLogger(name).setLevel(logging.WARNING)
     try:
-        report = _run(settings, rows)
+        report = _run(settings, rows) | {"left_out": left_out}
     except (engine.EngineError, SandboxException) as error:
         raise UsageError(str(error)) from None
     if as_json:
         print(json.dumps(report, indent=2))
     else:
         _print(report)
+
+
+def choose_rows(only: list[str]) -> tuple[dict[str, Row], dict[str, str]]:
+    """Return the rows to measure, and the reason for each that this host must leave out."""
+    if unknown := set(only) - ROWS.keys():
+        raise UsageError(f"there is no row {min(unknown)!r}; there are {', '.join(ROWS)}")
+    rows = {key: row for key, row in ROWS.items() if key in only or not only}
+    lack = cluster_rig.lack()
+    left_out = {key: f"needs {lack}" for key, row in rows.items() if lack and row.needs_cluster}
+    if only and left_out:
+        raise UsageError(f"the row {min(left_out)} needs {lack}")
+    return {key: row for key, row in rows.items() if key not in left_out}, left_out
 
 
 def _own_settings(settings: Settings, with_interpreter: bool) -> Settings:
@@ -134,6 +160,7 @@ def _summary(timings: Timings, row: Row) -> dict[str, Any]:
         "ratio": round(middle / baseline, 3),
         "target": row.target,
         "unit": row.unit,
+        "note": row.note,
         "samples": len(ordered),
         "extra": {name: round(value, 2) for name, value in timings.extra.items()},
     }
@@ -156,5 +183,9 @@ def _print(report: dict[str, Any]) -> None:
     for key, row in rows:
         if row["unit"] != "ms":
             print(f"{key}: its figures are in {row['unit']}")
+        if row["note"]:
+            print(f"{key}: {row['note']}")
         for name, value in row["extra"].items():
             print(f"{key}: {name.replace('_', ' ')}: {value}")
+    for key, reason in report["left_out"].items():
+        print(f"{key}: left out, since it {reason}")

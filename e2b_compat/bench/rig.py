@@ -55,6 +55,13 @@ def cpu_for_each(
     return (clock() - before) / count
 
 
+def kept_alive(client: ClientFile) -> contextlib.closing[http.client.HTTPConnection]:
+    """Open a connection to the control plane, for requests that need no new handshake."""
+    connection = http.client.HTTPConnection(f"api.{client.domain}")
+    connection.sock = client.connect()
+    return contextlib.closing(connection)
+
+
 class Rig(contextlib.ExitStack):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
@@ -66,7 +73,7 @@ class Rig(contextlib.ExitStack):
     def open(self) -> None:
         home = self.config.data_dir
         home.mkdir(parents=True, exist_ok=True)
-        self.callback(_remove, home)
+        self.callback(remove_home, home)
         self.callback(self.stop)
         self.enter_context(self.runner)
         engine.isolate(origin.ADDRESS)
@@ -96,10 +103,7 @@ class Rig(contextlib.ExitStack):
         return sum(map(int, sizes)) * os.sysconf("SC_PAGE_SIZE") / 2**20
 
     def connection(self) -> contextlib.closing[http.client.HTTPConnection]:
-        """Open a connection to the control plane, for requests that need no new handshake."""
-        connection = http.client.HTTPConnection(f"api.{self.client.domain}")
-        connection.sock = self.client.connect()
-        return contextlib.closing(connection)
+        return kept_alive(self.client)
 
     def serve(self, pool_size: int) -> None:
         if self._server and pool_size == self._pool_size:
@@ -143,7 +147,7 @@ class Rig(contextlib.ExitStack):
             # The SDK reads its trust once, so the two share a CA.
             shutil.copytree(self.config.data_dir / "tls", home / "tls")
             other.callback(e2b_compat.configure, self.config.data_dir)
-            other.callback(_remove, home)
+            other.callback(remove_home, home)
             other.callback(other.stop)
             other.serve(pool_size=0)
             yield other
@@ -181,6 +185,6 @@ def _uid_of(pid: str) -> int | None:
     return None
 
 
-def _remove(home: Path) -> None:
-    if not (home / "store").is_mount():  # It stays mounted only if a VM could not be ended.
+def remove_home(home: Path, store: str = "store") -> None:
+    if not (home / store).is_mount():  # It stays mounted only if a VM could not be ended.
         shutil.rmtree(home)

@@ -16,6 +16,7 @@ from engine.cluster.node.assembly import Node, open_node
 from engine.cluster.node.directory import prepare_directory
 from engine.cluster.postgres import Connection, Postgres, lock
 from engine.cluster.schema import migrate_records
+from engine.cluster.simulation import SimulatedNode, simulate
 
 __all__ = [
     "RENEW_AFTER_S",
@@ -31,6 +32,7 @@ __all__ = [
     "NodeLink",
     "Nodes",
     "Postgres",
+    "SimulatedNode",
     "Wish",
     "connect",
     "finish_joining",
@@ -42,4 +44,5 @@ __all__ = [
     "own_address",
     "prepare_directory",
     "require_joined",
+    "simulate",
 ]
