@@ -104,7 +104,9 @@ class Locator:
         """
         pauses, lease = _Pauses(), self._leases.get(sandbox_id)
         holder = self._roster.by_lease.get(lease or 0)
-        if not (holder and (holder.is_heard or not self._roster.in_contact)):
+        # A drained machine may be switched off at once, and cannot then say that it is wrong.
+        is_sure = holder and holder.is_heard and holder.report.state not in ("draining", "drained")
+        if not (holder and (is_sure or not self._roster.in_contact)):
             lease = None
         while True:
             try:
