@@ -107,6 +107,10 @@ def test_a_missing_or_wrong_value_is_named(change, complaint):
     assert result.returncode and complaint in result.stderr
 
 
+def test_a_domain_without_a_port_is_not_given_the_pods_port():
+    assert helm("template", values=REQUIRED).stdout.count('"sandbox.example.com:443"') == 2
+
+
 def test_the_hello_example_runs(cluster):
     said = output_of([sys.executable, REPOSITORY / "examples/hello.py"], client_variables())
     assert said.endswith("HELLO FROM A MICROVM\nKilled; still running: False")
@@ -152,8 +156,8 @@ def test_a_drain_waits_for_as_long_as_a_sandbox_cannot_be_saved(cluster):
     try:
         cluster.stop_store()
         try:
-            with pytest.raises(AssertionError, match="global timeout"):
-                cluster.lab.kubectl(*drain, "--timeout=20s")
+            with pytest.raises(AssertionError, match="There are pending pods"):
+                cluster.lab.kubectl(*drain, "--timeout=15s")
         finally:
             cluster.start_store()
         cluster.lab.kubectl(*drain, "--timeout=10m")

@@ -9,9 +9,11 @@ from pathlib import Path
 
 import httpx
 
+from engine.util import certificates
 from engine.vm.machines import host_name
 from tests.support import assets
 from tests.support.cluster_base import DATABASE, ClusterBase
+from tests.support.internet import PUBLIC_CA
 from tests.support.kubernetes import image, seaweed
 from tests.support.kubernetes.lab import API_PORT, Lab, is_ready
 from tests.support.kubernetes.machines import BRIDGE, HUB, run
@@ -48,6 +50,8 @@ class KubernetesCluster(ClusterBase):
             self.postgres = stack.enter_context(Postgres(self.home / "postgres", HUB))
             for name in self.nodes:
                 self.lend_images(name)
+                trusted = self.home / name / DATA.relative_to("/var") / "public-ca.pem"
+                trusted.write_text(certificates.public_part(PUBLIC_CA))  # The simulated internet's.
             self.store.wait()
             self.configure(self.postgres.new_database(DATABASE))
             stack.callback(run, "nft", "-f", "-", input=NO_BALANCER)
@@ -73,13 +77,14 @@ class KubernetesCluster(ClusterBase):
         settings = {"vmm": VMM, "templates": ["base"], "pool_size": 0, "store_size_mib": 16384}
         # So that only the cluster's own rules keep guests away from its parts.
         settings["egress_allow"] = ["10.0.0.0/8"]
+        trust = {"name": "SSL_CERT_FILE", "value": str(DATA / "public-ca.pem")}
         values = {
             "domain": self.domain,
             "image": {"repository": image.NAME, "tag": image.TAGS[0], "pullPolicy": "Never"},
             "database": {"existingSecret": "database"},
             "objectStore": store | {"existingSecret": "store"},
             "settings": {"lease_s": 20},
-            "node": {"settings": settings, "resources": small},
+            "node": {"settings": settings, "resources": small, "env": [trust]},
             "front": {"stopDelaySeconds": 3, "resources": small},
             "service": {"type": "ClusterIP"},
         }
