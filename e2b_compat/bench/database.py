@@ -43,7 +43,7 @@ class Database(contextlib.ExitStack):
         serving = ("-D", "data", "-k", "", "-N", str(_MAX_CONNECTIONS))
         self._server = self.enter_context(self._spawn("postgres", *address, *serving))
         self.callback(self._server.send_signal, signal.SIGQUIT)
-        while self._spawn("pg_isready", *address, "-q", "-U", "bench", "-d", "postgres").wait():
+        while not self._is_ready():
             if self._server.poll() is not None:
                 raise self._failure()
             time.sleep(0.1)
@@ -57,6 +57,11 @@ class Database(contextlib.ExitStack):
             with contextlib.suppress(OSError):
                 total += cpu_seconds(int(child))
         return total
+
+    def _is_ready(self) -> bool:
+        """The last line of this file is the server's state."""
+        file = self._home / "data/postmaster.pid"
+        return file.exists() and file.read_text().split()[-1:] == ["ready"]
 
     def _spawn(self, program: str, *arguments: str) -> subprocess.Popen[bytes]:
         programs = find_programs()
