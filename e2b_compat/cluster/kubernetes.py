@@ -35,6 +35,11 @@ class Controlled(Protocol):
         """Whether the node is draining, and holds nothing that would be lost."""
 
 
+def first_wish() -> Wish:
+    """In the chart's pods, a node stays closed until Kubernetes has said that it may open."""
+    return "cordoned" if os.environ.get("KUBERNETES_GUARD") else "open"
+
+
 async def follow(node: Controlled) -> None:
     """Keep `node.outside_wish` as Kubernetes has it. Outside the chart's pods, return at once."""
     machine, template = os.environ.get("KUBERNETES_NODE"), os.environ.get("KUBERNETES_GUARD")

@@ -82,7 +82,7 @@ async def _run(
         stack.push_async_callback(tasks.stop_loops)
         tasks.keep(lambda: kubernetes.follow(node.presence))
         tasks.keep(_keep_renewing_certificate)
-        node.presence.is_ready = True
+        node.presence.outside_wish, node.presence.is_ready = kubernetes.first_wish(), True
         gc.freeze()
         _log.info("The node %s is ready at %s, port %d", own.name, own.address, own.port)
         await stop.wait()

@@ -117,6 +117,7 @@ class Mover:
                 await transitions.stay_paused(sandbox, Cause("drain", detail=str(error)))
 
     def _say(self, obstacle: str) -> None:
-        if obstacle != self._obstacle:
+        kind = obstacle.partition(":")[0]  # The details differ from one try to the next.
+        if kind != self._obstacle:
             _log.warning("The drain is waiting, as %s", obstacle)
-        self._obstacle = obstacle
+        self._obstacle = kind
