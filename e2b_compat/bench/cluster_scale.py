@@ -30,10 +30,10 @@ class Size(NamedTuple):
 
 
 LARGE, SMALL = Size(150, 100_000), Size(2, 100)
-RATE = 116  # Calls a second, which makes ten million a day.
+RATE = 50  # Calls a second. At this rate, two cores can also carry the database and the nodes.
 NOTE = f"its nodes are simulated and start no VM; each front is sent {RATE} calls a second"
-_ROUNDS, _SIZING_ROUNDS, _ROUND_S = 7, 3, 4
-_CONNECTIONS = 32
+_ROUNDS, _SIZING_ROUNDS, _ROUND_S = 5, 3, 4
+_CONNECTIONS = 16
 _MOVING_S = 1.2  # By then the front has moved the last events into the history.
 _CREATE = json.dumps({"templateID": "base", "timeout": 3600}).encode()
 _COMMAND = envelope({"process": {"cmd": "/bin/bash", "args": ["-l", "-c", "true"]}})
@@ -124,6 +124,8 @@ class _Side:
             connection.sock.settimeout(PATIENCE_S)
             # A head and a body are two writes, and the second must not wait for an acknowledgement.
             connection.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            connection.request("GET", "/health")  # Or the front would soon close it.
+            connection.getresponse().read()
             self._idle.put(connection)
         self._threads = stack.enter_context(ThreadPoolExecutor(_CONNECTIONS))
 

@@ -5,6 +5,7 @@ import asyncio
 import contextlib
 import functools
 import gc
+import signal
 import socket
 import ssl
 from pathlib import Path
@@ -18,7 +19,7 @@ from e2b_compat.cluster.configuration import cluster_config
 from e2b_compat.envd_api.envelopes import END, envelope
 from e2b_compat.http.protocol import serving
 from e2b_compat.server import tls
-from e2b_compat.server.main import prepare_process, stop_signal
+from e2b_compat.server.main import prepare_process
 from e2b_compat.services.credentials import DEFAULT_TEAM
 from e2b_compat.settings import Settings, add_flags, load_settings
 from engine import cluster
@@ -70,10 +71,10 @@ async def _run(settings: Settings, count: int, running: int) -> None:
         for node, sock in zip(nodes, sockets, strict=True):
             app = functools.partial(_answer, node)
             context = _context(authorities, node.id, home / "node.pem")
-            await stack.enter_async_context(serving(app, [sock], context, grace_s=0))
+            await stack.enter_async_context(serving(app, [sock], context))
             node.presence.is_ready = True
         gc.freeze()
-        await stop_signal().wait()
+        await asyncio.Event().wait()
 
 
 def main() -> None:
@@ -84,6 +85,7 @@ def main() -> None:
     arguments = parser.parse_args()
     settings = load_settings(vars(arguments))
     prepare_process(settings)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # There is nothing to save.
     uvloop.run(_run(settings, arguments.nodes, arguments.running))
 
 
