@@ -30,6 +30,8 @@ _PATHS = (
 )  # fmt: skip
 _FORMS = dict.fromkeys(_PATHS, "a path") | {
     "listen": "HOST:PORT, such as 0.0.0.0:443",
+    "database": "a URL such as postgresql://USER:PASSWORD@HOST/NAME",
+    "object_store": "s3://BUCKET[/PREFIX], or the path of a directory",
     "node_listen": "HOST:PORT, such as 0.0.0.0:7443",
     "node_name": "a name of letters, digits, dots and dashes",
     "node_address": "an IP address",
