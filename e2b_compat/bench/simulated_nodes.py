@@ -86,6 +86,7 @@ def main() -> None:
     settings = load_settings(vars(arguments))
     prepare_process(settings)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # There is nothing to save.
+    gc.set_threshold(500_000)  # With so many nodes in one process, it would take half the time.
     uvloop.run(_run(settings, arguments.nodes, arguments.running))
 
 
