@@ -29,6 +29,15 @@ def run(*command, **options):
     return subprocess.run(command, check=True, text=True, stdout=subprocess.PIPE, **options).stdout
 
 
+def make_programs_differ(server, directory):
+    """Give a node its own build of Firecracker, so that each must fetch the other's and run it."""
+    if "--firecracker-dir" in server.flags:
+        place = server.flags.index("--firecracker-dir") + 1
+        server.flags[place] = str(shutil.copytree(server.flags[place], directory))
+        for program in directory.iterdir():
+            program.write_bytes(program.read_bytes() + b"another build")
+
+
 class Machine(contextlib.ExitStack):
     """A network namespace with a cable to the hub."""
 
@@ -73,9 +82,10 @@ class Cluster(ClusterBase):
         self.ports = [joining.port if joining else free_port(), free_port()]
         self.domain = f"e2b.localhost:{self.ports[0]}"
         self.ca, self.certificate = "", ca_directory / "server.pem"
-        self.store.mkdir(parents=True)
+        self.store.mkdir(parents=True, exist_ok=True)
         self.servers = {name: Server(home / name, ca_directory) for name in self.nodes}
         self.servers |= {"n1": joining} if joining else {}
+        make_programs_differ(self.servers["n2"], home / "programs")
         self.front_processes = [None, None]
         self.log.touch()
 
@@ -99,15 +109,23 @@ class Cluster(ClusterBase):
         self.machines = {
             name: stack.enter_context(Machine(number)) for number, name in enumerate(self.nodes, 1)
         }
-        self.postgres = stack.enter_context(Postgres(self.home / "postgres", HUB))
-        (self.home / "key").write_text(secrets.token_hex(32))
-        self.flags = ["--database", self.postgres.new_database(DATABASE), "--domain", self.domain]
+        self.flags = ["--database", self.open_database(stack), "--domain", self.domain]
         self.flags += ["--object-store", str(self.store), "--cluster-key", str(self.home / "key")]
         self.flags += ["--lease-s", str(LEASE_S)]
         for name in self.nodes:
             stack.callback(self.servers[name].remove)
             stack.callback(self.kill_node, name)
         stack.callback(lambda: [self.stop_front(index, signal.SIGKILL) for index in (0, 1)])
+
+    def open_database(self, stack):
+        """Return its URL. If `seed_cluster` has left one here, go on with that."""
+        postgres = self.postgres = Postgres(self.home / "postgres", HUB)
+        if not postgres.home.exists():
+            (self.home / "key").write_text(secrets.token_hex(32))
+            return stack.enter_context(postgres).new_database(DATABASE)
+        [postgres.programs] = postgres.home.glob("usr/lib/postgresql/*/bin")
+        stack.push(postgres.start())
+        return f"postgresql://test@{HUB}:{postgres.port}/{DATABASE}"
 
     def start(self):
         for index in (0, 1):

@@ -7,6 +7,7 @@ behaviour, never speed.
 
 import shlex
 import shutil
+import string
 import subprocess
 import time
 from pathlib import Path
@@ -35,6 +36,7 @@ mount -t overlay -o lowerdir=/lower,upperdir=/scratch/upper,workdir=/scratch/wor
 mount -t proc proc /host/proc
 mount -t sysfs sys /host/sys
 mount -t devtmpfs dev /host/dev
+mkdir -m 1777 /host/dev/shm
 mount -t cgroup2 -o favordynmods cgroup2 /host/sys/fs/cgroup
 ip link set lo up
 ulimit -n 20000
@@ -48,8 +50,11 @@ class HostFroze(Exception):
     """Even the shell loop that keeps printing a line has stopped. No test failure does that."""
 
 
-def run_in_emulated_host(job, disk, workspace, timeout):
-    """Run the shell script `job` with `disk` as /dev/vda. Return whether it passed, and its output."""
+def run_in_emulated_host(job, disks, workspace, timeout):
+    """Run the shell script `job`, and return whether it passed and what it printed.
+
+    `disks` has the XFS image to mount at each path.
+    """
     workspace.mkdir()
     socket, console = workspace / "fs.sock", workspace / "console"
     virtiofsd = next(
@@ -65,6 +70,11 @@ def run_in_emulated_host(job, disk, workspace, timeout):
     ]
     # The kernel believes this, since a microvm without a PIT has no other timer to check it by.
     slow_clock = f"tsc_early_khz={hardware.tsc_khz() * CLOCK_SLOWDOWN}"
+    drives, mounts = [], "set -e\n"
+    for letter, (path, image) in zip(string.ascii_lowercase, disks.items(), strict=False):
+        drives += ["-drive", f"file={image},format=raw,if=virtio,cache=unsafe"]
+        place = shlex.quote(str(path))
+        mounts += f"/busybox mkdir -p {place}\n/busybox mount -t xfs /dev/vd{letter} {place}\n"
     # fmt: off
     machine = [
         *with_us, locate_qemu(), "-nodefaults", "-no-reboot", "-display", "none",
@@ -72,8 +82,8 @@ def run_in_emulated_host(job, disk, workspace, timeout):
         "-object", f"memory-backend-memfd,id=ram,size={MEMORY_MIB}M,share=on",
         "-machine", "microvm,pcie=on,rtc=on,pit=off,memory-backend=ram", "-serial", f"file:{console}",
         "-chardev", f"socket,id=fs,path={socket}", "-device", "vhost-user-fs-pci,chardev=fs,tag=host",
-        "-drive", f"file={disk},format=raw,if=virtio,cache=unsafe",
-        "-kernel", build_parts(CACHE)["kernel"], "-initrd", make_initramfs(job, workspace),
+        *drives, "-kernel", build_parts(CACHE)["kernel"],
+        "-initrd", make_initramfs(mounts + job, workspace),
         "-append", f"{emulated_kernel_arguments()} {slow_clock} quiet panic=-1",
     ]
     # fmt: on
