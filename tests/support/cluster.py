@@ -18,7 +18,8 @@ from tests.support.postgres import Postgres
 from tests.support.server import Server, free_port, has_ended
 from tests.support.waiting import PATIENCE, accepts, eventually
 
-HUB, NODE_PORT = "10.77.0.1", 7443
+NETWORK = "10.77"
+HUB, NODE_PORT = f"{NETWORK}.0.1", 7443
 LEASE_S = 10 * PATIENCE
 _COMMAND = [sys.executable, "-B", "-m", "e2b_compat"]
 _NO_RIGHTS = ["setpriv", "--bounding-set=-all", "--inh-caps=-all", "--no-new-privs"]
@@ -41,10 +42,10 @@ def make_programs_differ(server, directory):
 class Machine(contextlib.ExitStack):
     """A network namespace with a cable to the hub."""
 
-    def __init__(self, number):
+    def __init__(self, number, network=NETWORK):
         super().__init__()
-        self.cable, self.address = f"cable{number}", f"10.77.{number}.2"
-        self.gateway = f"10.77.{number}.1"
+        self.cable, self.address = f"cable{network}.{number}", f"{network}.{number}.2"
+        self.gateway = f"{network}.{number}.1"
 
     def __enter__(self):
         holder = subprocess.Popen(["unshare", "--net", "cat"], stdin=subprocess.PIPE)
@@ -76,7 +77,8 @@ class Cluster(ClusterBase):
 
     nodes = ("n1", "n2")
 
-    def __init__(self, home, ca_directory, *node_flags, joining=None):
+    def __init__(self, home, ca_directory, *node_flags, joining=None, network=NETWORK):
+        self.network, self.hub = network, f"{network}.0.1"
         self.home, self.node_flags, self.joining = home, node_flags, joining
         self.log, self.store = home / "cluster.log", home / "objects"
         self.ports = [joining.port if joining else free_port(), free_port()]
@@ -101,13 +103,14 @@ class Cluster(ClusterBase):
         self.stack.close()
 
     def prepare(self, stack):
-        run("ip", "address", "add", f"{HUB}/32", "dev", "lo")
-        stack.callback(run, "ip", "address", "delete", f"{HUB}/32", "dev", "lo")
+        run("ip", "address", "add", f"{self.hub}/32", "dev", "lo")
+        stack.callback(run, "ip", "address", "delete", f"{self.hub}/32", "dev", "lo")
         stack.callback(_FORWARDING.write_text, _FORWARDING.read_text())
         _FORWARDING.write_text("1")
         stack.callback(shutil.rmtree, self.home)
         self.machines = {
-            name: stack.enter_context(Machine(number)) for number, name in enumerate(self.nodes, 1)
+            name: stack.enter_context(Machine(number, self.network))
+            for number, name in enumerate(self.nodes, 1)
         }
         self.flags = ["--database", self.open_database(stack), "--domain", self.domain]
         self.flags += ["--object-store", str(self.store), "--cluster-key", str(self.home / "key")]
@@ -119,13 +122,13 @@ class Cluster(ClusterBase):
 
     def open_database(self, stack):
         """Return its URL. If `seed_cluster` has left one here, go on with that."""
-        postgres = self.postgres = Postgres(self.home / "postgres", HUB)
+        postgres = self.postgres = Postgres(self.home / "postgres", self.hub)
         if not postgres.home.exists():
             (self.home / "key").write_text(secrets.token_hex(32))
             return stack.enter_context(postgres).new_database(DATABASE)
         [postgres.programs] = postgres.home.glob("usr/lib/postgresql/*/bin")
         stack.push(postgres.start())
-        return f"postgresql://test@{HUB}:{postgres.port}/{DATABASE}"
+        return f"postgresql://test@{self.hub}:{postgres.port}/{DATABASE}"
 
     def start(self):
         for index in (0, 1):
@@ -171,8 +174,8 @@ class Cluster(ClusterBase):
 
     def fronts(self):
         for process, port in zip(self.front_processes, self.ports, strict=True):
-            self.await_port(process, HUB, port)
-        return [(HUB, port) for port in self.ports]
+            self.await_port(process, self.hub, port)
+        return [(self.hub, port) for port in self.ports]
 
     def await_port(self, process, address, port):
         def ready():
@@ -255,4 +258,4 @@ class Cluster(ClusterBase):
     @property
     def forbidden(self):
         nodes = [(self.address(name), NODE_PORT) for name in self.nodes]
-        return [*nodes, *self.fronts(), (HUB, self.postgres.port)]
+        return [*nodes, *self.fronts(), (self.hub, self.postgres.port)]
