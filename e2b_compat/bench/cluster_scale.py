@@ -62,7 +62,10 @@ def compare(
             side.connect(stack)
         # The first round only warms them up.
         turns = [[side.round(side.create) for side in sides] for _ in range(1 + rounds)][1:]
+        # In the large cluster, the database's idle work varies by more than all the lives cost.
+        life_s = statistics.median(each.database_s for _, each in turns) / calls
         extra = {
+            "baseline_database_cpu_for_a_life_ms": life_s * 1000,
             "simulated_nodes": large.nodes,
             "simulated_sandboxes_at_the_end": sides[0].running(),
             "creates_a_second": calls / statistics.median(each.calls_s for each, _ in turns),
@@ -78,8 +81,8 @@ def _sizing(side: "_Side", rounds: int, calls: int) -> dict[str, float]:
     def idle(clock: Callable[[_Cost], float]) -> float:
         return sum(map(clock, costs["idle"])) / sum(each.elapsed_s for each in costs["idle"])
 
-    def for_each_ms(name: str, clock: Callable[[_Cost], float]) -> float:
-        beyond = (clock(each) - idle(clock) * each.elapsed_s for each in costs[name])
+    def for_each_ms(name: str) -> float:
+        beyond = (each.front_s - idle(front) * each.elapsed_s for each in costs[name])
         return statistics.mean(beyond) / calls * 1000
 
     def front(cost: _Cost) -> float:
@@ -94,11 +97,9 @@ def _sizing(side: "_Side", rounds: int, calls: int) -> dict[str, float]:
     for _ in range(rounds):
         for name, work in works.items():
             costs[name].append(side.round(work))
-    life_ms = for_each_ms("create", database) + for_each_ms("kill", database)
     return {
-        **{f"front_cpu_for_a_{name}_ms": for_each_ms(name, front) for name in works if works[name]},
+        **{f"front_cpu_for_a_{name}_ms": for_each_ms(name) for name in works if works[name]},
         "front_idle_cpu_ms_a_second": idle(front) * 1000,
-        "database_cpu_for_a_create_and_kill_ms": life_ms,
         "database_idle_cpu_ms_a_second": idle(database) * 1000,
     }
 
