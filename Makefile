@@ -17,7 +17,8 @@ test: lint
 	$(SEALED) $(PYTEST) --numprocesses 2 --dist loadgroup --no-loadscope-reorder --durations 10 $(ARGS)
 
 quick: lint
-	$(SEALED) $(PYTEST) --numprocesses 2 --dist loadfile -m 'quick or not (vm or soak)' $(ARGS)
+	$(SEALED) $(PYTEST) --numprocesses 2 --dist loadfile \
+		-m 'quick or not (vm or soak or database or kubernetes)' $(ARGS)
 
 soak: test-setup
 	$(SEALED) --soak $(PYTEST) -m soak -s $(ARGS)

@@ -55,6 +55,8 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group(group_of(item)))
         if group_of(item) == "interpreter":  # Whichever comes first also waits for its template.
             item.add_marker(pytest.mark.timeout(1200))
+        if "postgres" in item.fixturenames:
+            item.add_marker("database")
         if "debian_host" in item.fixturenames:
             item.add_marker("host")
         if {"ca_directory", "debian_host", "cluster"} & set(item.fixturenames):

@@ -1,7 +1,8 @@
-"""What every implementation of `Repository` must do. Add a new one to `OPENERS`."""
+"""What every implementation of `Repository` must do. Add a new one to `opened`."""
 
 import asyncio
 import contextlib
+import functools
 import itertools
 
 import pytest
@@ -23,7 +24,7 @@ EVERYTHING = SandboxQuery()
 
 
 @contextlib.asynccontextmanager
-async def in_sqlite(home, _postgres):
+async def in_sqlite(home):
     repository = await SqliteRepository.open(home / "records.db")
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(repository.close)
@@ -31,7 +32,7 @@ async def in_sqlite(home, _postgres):
 
 
 @contextlib.asynccontextmanager
-async def in_postgres(home, postgres):
+async def in_postgres(postgres, home):
     if not (url := home / "url").exists():
         url.write_text(postgres.new_database())
     database = await Postgres.open(url.read_text())
@@ -41,14 +42,15 @@ async def in_postgres(home, postgres):
         yield PostgresRepository(database)
 
 
-OPENERS = {"sqlite": in_sqlite, "postgres": in_postgres}
-
-
-@pytest.fixture(scope="module", params=OPENERS)
-def opened(request, tmp_path_factory, postgres):
+@pytest.fixture(
+    scope="module", params=["sqlite", pytest.param("postgres", marks=pytest.mark.database)]
+)
+def opened(request, tmp_path_factory):
     """Opens the repository that a directory stands for, which by default is a new one."""
-    opener = OPENERS[request.param]
-    return lambda home=None: opener(home or tmp_path_factory.mktemp("records"), postgres)
+    opener = in_sqlite
+    if request.param == "postgres":
+        opener = functools.partial(in_postgres, request.getfixturevalue("postgres"))
+    return lambda home=None: opener(home or tmp_path_factory.mktemp("records"))
 
 
 async def test_records_come_back_whole_and_in_order_after_a_reopening(opened, tmp_path):

@@ -13,6 +13,8 @@ from tests.support.members import running
 from tests.support.records import SHAPE, sandbox_record, template_record
 from tests.support.waiting import PATIENCE
 
+pytestmark = pytest.mark.quick
+
 JOB = JobRecord(
     id="job",
     owner="a",
