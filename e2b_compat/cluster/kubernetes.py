@@ -20,7 +20,8 @@ from e2b_compat.cluster.kubernetes_api import Api, ApiError, Object
 Wish = Literal["open", "cordoned", "draining"]
 
 _POLL_S = 2.0
-_LOOKS_PER_TEMPLATE = 30
+_LOOKS_PER_SURVEY = 30  # What seldom changes is read less often.
+_API_SERVERS = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices/kubernetes"
 _VERSION = "e2b-compat/guard-version"
 # With these, autoscalers close a machine that they are about to drain.
 _CLOSING_TAINTS = ("ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted")
@@ -29,6 +30,7 @@ _log = logging.getLogger(__name__)
 
 class Controlled(Protocol):
     outside_wish: Wish
+    outside_closed: frozenset[tuple[str, int]]  # Addresses and ports that no guest may reach.
 
     @property
     def is_empty(self) -> bool:
@@ -46,14 +48,16 @@ async def follow(node: Controlled) -> None:
     if not machine or not template:
         return
     with contextlib.closing(Api()) as api:
-        await _obey(node, _Guard(api, machine, template))
+        await _obey(node, api, _Guard(api, machine, template))
 
 
-async def _obey(node: Controlled, guard: "_Guard") -> None:
+async def _obey(node: Controlled, api: Api, guard: "_Guard") -> None:
     failing = False
-    while True:
+    for looks in itertools.count():
         try:
-            wish = await guard.look()
+            if surveys := failing or looks % _LOOKS_PER_SURVEY == 0:
+                node.outside_closed = await _api_servers(api) or node.outside_closed
+            wish = await guard.look(anew=surveys)
             if wish and wish != node.outside_wish:
                 _log.info("Kubernetes wants this node %s", wish)
                 node.outside_wish = wish
@@ -72,22 +76,28 @@ async def _obey(node: Controlled, guard: "_Guard") -> None:
         await asyncio.sleep(_POLL_S)
 
 
+async def _api_servers(api: Api) -> frozenset[tuple[str, int]]:
+    """Return their own addresses, which may be public. A pod is only told that of their Service."""
+    found = await api.find(_API_SERVERS) or {}
+    addresses = [each for server in found.get("endpoints") or [] for each in server["addresses"]]
+    ports = [each["port"] for each in found.get("ports") or []]
+    return frozenset(itertools.product((each for each in addresses if ":" not in each), ports))
+
+
 class _Guard:
     def __init__(self, api: Api, machine: str, template: str) -> None:
         self._api, self._machine, self._template_name = api, machine, template
         self._name = f"{template}-{machine}"
         self._pod: Object | None = None
         self._template: Object = {}
-        self._looks = itertools.count()
 
-    async def look(self) -> Wish | None:
+    async def look(self, *, anew: bool) -> Wish | None:
         """Return what is wanted of the node, or None if the chart is being uninstalled."""
         # A guard is evicted after its machine is cordoned, and collected after its template is
         # deleted. Reading it first means that the cause of its going is always seen.
         self._pod = await self._api.find(f"pods/{self._name}")
-        spec = (await self._api.call("GET", f"/nodes/{self._machine}")).get("spec", {})
-        is_due = next(self._looks) % _LOOKS_PER_TEMPLATE == 0
-        if is_due or not self._template or not _stays(self._pod):
+        spec = (await self._api.call("GET", f"/api/v1/nodes/{self._machine}")).get("spec", {})
+        if anew or not self._template or not _stays(self._pod):
             template = await self._api.find(f"podtemplates/{self._template_name}")
             if template is None or not _stays(template):
                 return None

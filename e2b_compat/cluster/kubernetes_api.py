@@ -41,11 +41,11 @@ class Api:
         return None
 
     async def call(self, method: str, path: str, body: Object | None = None) -> Object:
-        place = path if path.startswith("/") else f"/namespaces/{self._namespace}/{path}"
+        place = path if path.startswith("/") else f"/api/v1/namespaces/{self._namespace}/{path}"
         content = b"" if body is None else json.dumps(body).encode()
         try:
             async with asyncio.timeout(_TIMEOUT_S):
-                status, answer = await self._exchange(method, f"/api/v1{place}", content)
+                status, answer = await self._exchange(method, place, content)
             reply: Object = json.loads(answer)
         except (OSError, ValueError, h11.ProtocolError) as error:
             self.close()

@@ -40,6 +40,8 @@ kind: ClusterRole
 metadata: {name: {{ $global }}}
 rules:
   - {apiGroups: [""], resources: [nodes], verbs: [get]}
+  # The API servers' addresses, from which guests are kept.
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], resourceNames: [kubernetes], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -69,7 +69,7 @@ class Chores:
         quotas = self._engine.quotas
         while True:
             await self._peers.survey()
-            self._parts.gateway.closed = self._peers.closed
+            self._parts.gateway.closed = self._peers.closed | self._presence.outside_closed
             self._parts.booter.other_platforms = self._peers.fingerprints()
             quotas.written_elsewhere_mib = self._peers.written_mib()
             limited = [name for name, each in quotas.limits.items() if each.disk_mib is not None]

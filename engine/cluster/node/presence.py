@@ -24,6 +24,7 @@ class Presence:
     def __init__(self, lease: Lease, first: Report) -> None:
         self._lease = lease
         self.outside_wish: Wish = "open"  # What Kubernetes wants.
+        self.outside_closed: frozenset[tuple[str, int]] = frozenset()  # Its API servers.
         self.is_ready = False
         self.describe: Callable[[], Report] = lambda: first
         self.holds_nothing: Callable[[], bool] = lambda: False

@@ -35,7 +35,9 @@ class MockApi:
                 self.calls += 1
                 if self.fault == "hang up":
                     return
-                method, path = re.match(r"(\w+) /api/v1/(?:namespaces/ns/)?(\S+)", head).groups()
+                method, path = re.match(
+                    r"(\w+) (?:/api/v1/)?(?:namespaces/ns/)?(\S+)", head
+                ).groups()
                 status, reply = self.answer(method, path, json.loads(body or "{}"))
                 text = "<html>" if self.fault == "not JSON" else json.dumps(reply)
                 writer.write(
@@ -89,7 +91,7 @@ async def api(tmp_path, monkeypatch):
 
 @contextlib.asynccontextmanager
 async def following():
-    node = SimpleNamespace(outside_wish="open", is_empty=False)
+    node = SimpleNamespace(outside_wish="open", outside_closed=frozenset(), is_empty=False)
     task = asyncio.create_task(kubernetes.follow(node))
     yield node
     assert task.cancel()
@@ -145,6 +147,13 @@ async def test_an_open_node_replaces_its_guard_and_does_not_drain(api, node, mis
     await until(lambda: api.objects.get(POD, first) is not first)
     await api.settle()
     assert api.objects[POD]["metadata"]["uid"] == "1" and not caplog.messages
+
+
+async def test_the_api_servers_are_closed_to_guests_as_they_change(api, node):
+    for address in ("192.0.2.1", "192.0.2.2"):
+        servers = {"endpoints": [{"addresses": [address]}], "ports": [{"port": 6443}]}
+        api.objects[kubernetes._API_SERVERS] = servers
+        await until(lambda address=address: node.outside_closed == {(address, 6443)})
 
 
 async def test_uninstalling_does_not_drain_a_cordoned_node(api, node):
