@@ -17,6 +17,7 @@ from e2b_compat.check.scenarios import SCENARIOS
 from engine.util import certificates
 from tests.support.assets import REPOSITORY
 from tests.support.clients import clean_environment, cli, output_of
+from tests.support.cluster_internet import open_to_nodes
 from tests.support.guest import count, start_counter
 from tests.support.kubernetes import image, programs
 from tests.support.kubernetes.cluster import CHART, NODE_PORT, RELEASE
@@ -119,9 +120,10 @@ def test_the_hello_example_runs(cluster):
 @pytest.mark.parametrize(
     "area", sorted({name.split(".")[0] for name in SCENARIOS} - {"interpreter"})
 )
-def test_each_scenario_of_check_has_its_expected_outcome(cluster, area):
+def test_each_scenario_of_check_has_its_expected_outcome(cluster, simulation, area):
     names = [name for name in SCENARIOS if name.startswith(f"{area}.")]
-    result = cli("check", "--json", "--only", area, env=client_variables())
+    with open_to_nodes(simulation):
+        result = cli("check", "--json", "--only", area, env=client_variables())
     outcomes = {
         name: each["outcome"] for name, each in json.loads(result.stdout)["results"].items()
     }

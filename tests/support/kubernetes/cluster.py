@@ -13,7 +13,7 @@ from engine.util import certificates
 from engine.vm.machines import host_name
 from tests.support import assets
 from tests.support.cluster_base import DATABASE, ClusterBase
-from tests.support.internet import PUBLIC_CA
+from tests.support.internet import PUBLIC_CA, RESOLVER
 from tests.support.kubernetes import image, seaweed
 from tests.support.kubernetes.lab import API_PORT, Lab, is_ready
 from tests.support.kubernetes.machines import BRIDGE, HUB, run
@@ -76,7 +76,7 @@ class KubernetesCluster(ClusterBase):
         small = {"requests": {"cpu": "10m"}}
         settings = {"vmm": VMM, "templates": ["base"], "pool_size": 0, "store_size_mib": 16384}
         # So that only the cluster's own rules keep guests away from its parts.
-        settings["egress_allow"] = ["10.0.0.0/8"]
+        settings |= {"egress_allow": ["10.0.0.0/8"], "egress_resolvers": [RESOLVER]}
         trust = {"name": "SSL_CERT_FILE", "value": str(DATA / "public-ca.pem")}
         values = {
             "domain": self.domain,

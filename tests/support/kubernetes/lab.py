@@ -6,6 +6,7 @@ import os
 import secrets
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from tests.support.kubernetes import image, programs
 from tests.support.kubernetes.machines import BRIDGE, HUB, Machine, ip, remove_abandoned_groups, run
@@ -79,6 +80,10 @@ class Lab:
             ip(f"link add {BRIDGE} address 02:00:00:00:01:00 up type bridge")
             stack.callback(ip, f"link del {BRIDGE}")
             ip(f"addr add {HUB}/24 dev {BRIDGE}")
+            # So that the machines reach a simulated internet, if this namespace has one.
+            forwarding = Path("/proc/sys/net/ipv4/ip_forward")
+            stack.callback(forwarding.write_text, forwarding.read_text())
+            forwarding.write_text("1")
             for network in (SERVICES, PODS):
                 ip(f"route add {network} via {self.general.address}")
             pool = stack.enter_context(ThreadPoolExecutor())
