@@ -7,7 +7,7 @@ import time
 from typing import NamedTuple, TypeVar
 
 from engine.cluster.front.dispatch import PATIENCE_S, Call, Dispatcher
-from engine.cluster.front.links import NodeLink
+from engine.cluster.front.links import NodeLink, Unreachable
 from engine.cluster.front.roster import Need
 from engine.cluster.repository import PostgresRepository
 from engine.errors import Elsewhere, EngineError, NotFound, ShuttingDown, Unavailable
@@ -102,27 +102,21 @@ class Locator:
 
         Return None if there is no such sandbox. This needs no database if the sandbox runs.
         """
-        pauses, lease = _Pauses(), self._leases.get(sandbox_id)
-        holder = self._roster.by_lease.get(lease or 0)
-        # A drained machine may be switched off at once, and cannot then say that it is wrong.
-        is_sure = holder and holder.is_heard and holder.report.state not in ("draining", "drained")
-        if not (holder and (is_sure or not self._roster.in_contact)):
-            lease = None
-        while True:
-            try:
-                if lease is None:
-                    found = await self._locate_even_in_an_outage(sandbox_id)
-                    if found is None or found.is_lost:
-                        return None
-                    lease = found.lease
-                    if lease is None and found.state == State.PAUSED:
-                        return await self._place(found, attempt, self._has_open_node())
-                    if lease is None:
-                        await self.move(found)
-                        continue
+        if (lease := self._remembered(sandbox_id)) is not None:
+            with contextlib.suppress(Elsewhere, Unreachable):  # It may have moved since.
                 return await attempt(await self._dispatcher.holder(lease))
+        pauses = _Pauses()
+        while True:
+            found = await self._locate_even_in_an_outage(sandbox_id)
+            if found is None or found.is_lost:
+                return None
+            try:
+                if found.lease is not None:
+                    return await attempt(await self._dispatcher.holder(found.lease))
+                if found.state == State.PAUSED:
+                    return await self._place(found, attempt, self._has_open_node())
+                await self.move(found)
             except Elsewhere as error:
-                lease = None
                 await pauses.wait(error)
 
     async def move(self, found: Whereabouts) -> None:
@@ -135,6 +129,13 @@ class Locator:
             self._moving[found.id] = self._tasks.begin(moving)
             self._moving[found.id].add_done_callback(lambda _: self._moving.pop(found.id))
         return self._moving[found.id]
+
+    def _remembered(self, sandbox_id: str) -> int | None:
+        """Return the sandbox's last lease, if that node would say promptly that it is wrong."""
+        holder = self._roster.by_lease.get(self._leases.get(sandbox_id, 0))
+        if holder and (holder.state in ("open", "cordoned") or not self._roster.in_contact):
+            return holder.lease
+        return None
 
     def _has_open_node(self) -> bool:
         return any(each.takes_new and each.is_heard for each in self._roster.by_lease.values())
