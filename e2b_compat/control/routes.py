@@ -137,7 +137,9 @@ OPERATOR_ROUTES: list[tuple[str, str, Handler]] = [
     ("PUT", "/operator/shared-templates/{name}", operator.publish),
     ("DELETE", "/operator/shared-templates/{name}", operator.unpublish),
     ("GET", "/operator/metrics-key", operator.metrics_key),
-    (_ANY, "/operator/nodes{rest:path}", operator.no_nodes),  # A front has its own.
+    ("GET", "/operator/nodes", operator.no_nodes),  # A front has its own of these three.
+    ("PATCH", "/operator/nodes/{name}", operator.no_nodes),
+    ("DELETE", "/operator/nodes/{name}", operator.no_nodes),
     ("GET", "/operator/disk", operator.disk),
     ("POST", "/operator/prune", operator.prune),
 ]

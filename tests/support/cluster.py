@@ -85,7 +85,8 @@ class Cluster(ClusterBase):
         self.domain = f"e2b.localhost:{self.ports[0]}"
         self.ca, self.certificate = "", ca_directory / "server.pem"
         self.store.mkdir(parents=True, exist_ok=True)
-        self.servers = {name: Server(home / name, ca_directory) for name in self.nodes}
+        small = ("--store-reserve-mib", "1024")  # Each store sets that much and more aside.
+        self.servers = {name: Server(home / name, ca_directory, *small) for name in self.nodes}
         self.servers |= {"n1": joining} if joining else {}
         make_programs_differ(self.servers["n2"], home / "programs")
         self.front_processes = [None, None]

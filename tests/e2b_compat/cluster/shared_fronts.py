@@ -137,7 +137,9 @@ async def cluster(postgres, monkeypatch, caplog):
         made = Cluster(database, await Keyring.open(database, b"key"), stack)
         yield made
         made.engine.gate.set()
-    assert not [each for each in caplog.get_records("call") if each.exc_info]
+    # asyncpg drops this error of its own, unread, when a task is cancelled while it connects.
+    errors = [each.exc_info[1] for each in caplog.get_records("call") if each.exc_info]
+    assert not [each for each in errors if str(each) != "unexpected connection_lost() call"]
 
 
 @pytest.fixture
