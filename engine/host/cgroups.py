@@ -128,8 +128,11 @@ class Cgroup:
         """Return the group's pids, without the kernel thread that KVM adds to it on Linux 6.1."""
         found: set[int] = set()
         for path in self._directories:
-            with contextlib.suppress(FileNotFoundError):
+            try:
                 found.update(map(int, (path / "cgroup.procs").read_text().split()))
+            except OSError as error:  # ENODEV means that it was removed after it was opened.
+                if error.errno not in (errno.ENOENT, errno.ENODEV):
+                    raise
         return {pid for pid in found if not _is_kernel_thread(pid)}
 
     def open_pidfd(self, pid: int) -> int:
