@@ -6,7 +6,7 @@ import urllib.parse
 from pathlib import Path
 
 from e2b_compat.settings import Settings, UsageError, flag
-from engine.cluster import ClusterConfig, NodeConfig, own_address
+from engine.cluster import ENDPOINT_VARIABLES, ClusterConfig, NodeConfig, own_address
 
 _MIN_KEY_CHARS = 32
 
@@ -31,9 +31,12 @@ def cluster_config(settings: Settings) -> ClusterConfig:
 
 def node_config(settings: Settings, cluster: ClusterConfig, bound: tuple[str, int]) -> NodeConfig:
     host, port = bound
-    address = settings.node_address or (own_address(cluster) if host in ("0.0.0.0", "::") else host)
+    if settings.node_address:
+        address = _ip_address(settings, settings.node_address)
+    else:
+        address = own_address(cluster) if host in ("0.0.0.0", "::") else host
     urls = [f"https://api.{public_domain(settings)}"]
-    urls += filter(None, map(os.environ.get, ("AWS_ENDPOINT_URL", "AWS_ENDPOINT")))
+    urls += filter(None, map(os.environ.get, ENDPOINT_VARIABLES))
     if api_server := os.environ.get("KUBERNETES_SERVICE_HOST"):
         urls.append(f"https://{api_server}:{os.environ.get('KUBERNETES_SERVICE_PORT', 443)}")
     services = tuple(filter(None, map(_host_and_port, urls)))
@@ -43,6 +46,16 @@ def node_config(settings: Settings, cluster: ClusterConfig, bound: tuple[str, in
 
 def public_domain(settings: Settings) -> str:
     return settings.public_domain(settings.address[1])
+
+
+def _ip_address(settings: Settings, name: str) -> str:
+    """Every node's packet filter is given this address, so a name must not stand in for it."""
+    try:
+        found = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        expected = "an IP address, or a name that has one"
+        raise settings.mistake("node_address", expected, name) from None
+    return str(min(found, key=lambda each: each[0] != socket.AF_INET)[4][0])
 
 
 def _host_and_port(url: str) -> tuple[str, int] | None:

@@ -3,6 +3,7 @@
 It needs the package's extra `cluster`, so nothing that one machine runs imports it.
 """
 
+from engine.cluster.archive.bucket import ENDPOINT_VARIABLES
 from engine.cluster.certificates import RENEW_AFTER_S, ClusterAuthorities
 from engine.cluster.config import ClusterConfig, NodeConfig
 from engine.cluster.connecting import Cluster, connect, own_address, require_joined
@@ -19,6 +20,7 @@ from engine.cluster.schema import migrate_records
 from engine.cluster.simulation import SimulatedNode, simulate
 
 __all__ = [
+    "ENDPOINT_VARIABLES",
     "RENEW_AFTER_S",
     "Cluster",
     "ClusterAuthorities",

@@ -10,7 +10,7 @@ from obstore.store import S3Store
 
 from engine.cluster.archive.objects import BATCH, Listing, Objects, require_size
 
-_ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
+ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 
 
 class Bucket(Objects):
@@ -18,7 +18,9 @@ class Bucket(Objects):
 
     def __init__(self, name: str, prefix: str) -> None:
         super().__init__()
-        is_plain = any(os.environ.get(each, "").startswith("http://") for each in _ENDPOINTS)
+        is_plain = any(
+            os.environ.get(each, "").startswith("http://") for each in ENDPOINT_VARIABLES
+        )
         self._store = S3Store(
             name,
             prefix=prefix or None,
