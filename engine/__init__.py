@@ -103,9 +103,11 @@ from engine.templates.catalog import Reference, Tagged, checked_tags
 from engine.templates.recipes import Recipe, build_disk
 from engine.util import buffering as buffers
 from engine.util.certificates import issue_certificate, make_ca, public_part
+from engine.util.coalescing import Coalesced
 from engine.util.failpoints import failpoint
 from engine.util.hop_by_hop import Headers, end_to_end
 from engine.util.nonblocking import readable
+from engine.util.sealing import Sealer
 from engine.util.tasks import Tasks, keep_running, watched
 from engine.vm.bare import BareHost, BareVm, add_paused_records
 from engine.vm.drivers.selection import Backend, choose_backend
@@ -141,6 +143,7 @@ __all__ = [
     "Checkpoint",
     "CheckpointUnusable",
     "Client",
+    "Coalesced",
     "Database",
     "Decision",
     "DirectoryInUse",
@@ -207,6 +210,7 @@ __all__ = [
     "SandboxStalled",
     "SandboxStatus",
     "SavedUnresponsive",
+    "Sealer",
     "Secret",
     "SecretReference",
     "ShuttingDown",

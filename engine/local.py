@@ -224,10 +224,7 @@ class LocalEngine(Engine):
     async def lifecycle_events(
         self, owner: str, query: EventQuery, limit: int
     ) -> list[EventRecord]:
-        found = await self._history.events(owner, query, limit)
-        if not found and query.sandbox_id is not None:
-            await self.history(owner, query.sandbox_id)  # It raises for an unknown sandbox.
-        return found
+        return await self._histories.lifecycle_events(owner, query, limit)
 
     async def next_lifecycle_events(self, owner: str, after: int) -> list[EventRecord]:
         return await self._history.next_events(owner, after)

@@ -4,14 +4,11 @@ import hashlib
 import os
 from collections.abc import Callable
 
-from cryptography.exceptions import InvalidTag
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
-
 from engine.cluster.postgres import Postgres
 from engine.errors import HostError
+from engine.util.sealing import Sealer
 
 _MIGRATIONS = ("CREATE TABLE keys (name text PRIMARY KEY, sealed bytea NOT NULL)",)
-_NONCE_BYTES = 12
 
 
 def _random_key() -> bytes:
@@ -22,7 +19,7 @@ class Keyring:
     """A key's name is the path that one machine has it at, below its data directory."""
 
     def __init__(self, database: Postgres, cluster_key: bytes) -> None:
-        self._database, self._cipher = database, AESGCM(hashlib.sha256(cluster_key).digest())
+        self._database, self._sealer = database, Sealer(hashlib.sha256(cluster_key).digest())
 
     @classmethod
     async def open(cls, database: Postgres, cluster_key: bytes) -> "Keyring":
@@ -35,24 +32,18 @@ class Keyring:
         """Return a key. Whoever asks first makes it."""
         sql = """INSERT INTO keys VALUES ($1, $2)
             ON CONFLICT (name) DO UPDATE SET sealed = keys.sealed RETURNING sealed"""
-        return self._unseal(name, await self._database.value(sql, name, self._seal(name, make())))
+        sealed = await self._database.value(sql, name, self._sealer.seal(make(), name))
+        return self._unseal(name, sealed)
 
     async def put(self, name: str, key: bytes) -> None:
         sql = "INSERT INTO keys VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET sealed = $2"
-        await self._database.value(sql, name, self._seal(name, key))
+        await self._database.value(sql, name, self._sealer.seal(key, name))
 
     async def starting_with(self, prefix: str) -> dict[str, bytes]:
         rows = await self._database.rows("SELECT * FROM keys WHERE starts_with(name, $1)", prefix)
         return {name: self._unseal(name, sealed) for name, sealed in rows}
 
-    def _seal(self, name: str, key: bytes) -> bytes:
-        nonce = os.urandom(_NONCE_BYTES)
-        return nonce + self._cipher.encrypt(nonce, key, name.encode())
-
     def _unseal(self, name: str, sealed: bytes) -> bytes:
-        try:
-            return self._cipher.decrypt(sealed[:_NONCE_BYTES], sealed[_NONCE_BYTES:], name.encode())
-        except InvalidTag:
-            raise HostError(
-                "the cluster key is not the one that this database was set up with"
-            ) from None
+        if (key := self._sealer.unseal(sealed, name)) is None:
+            raise HostError("the cluster key is not the one that this database was set up with")
+        return key

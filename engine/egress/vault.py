@@ -1,19 +1,17 @@
 """Secrets: encrypted at rest, and decrypted only for the gateway."""
 
 import asyncio
-import contextlib
 import os
 import re
 import time
 from collections.abc import Awaitable, Callable
 
-from cryptography.exceptions import InvalidTag
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from msgspec.structs import replace
 
 from engine.errors import AlreadyExists, InvalidRequest, NotFound
 from engine.records import Egress, Secret, SecretReference, new_id
 from engine.store.tables import Table
+from engine.util.sealing import Sealer
 from engine.util.tasks import Tasks
 
 MAX_VALUE_BYTES = 16 * 1024
@@ -21,7 +19,6 @@ MAX_SECRETS = 1000
 RANDOM_HANDLE_PREFIX = "v2."
 _ID_PREFIX = "sec_"
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,128}")
-_NONCE_BYTES = 12
 
 
 class Vault:
@@ -34,7 +31,7 @@ class Vault:
         tasks: Tasks,
         changed: Callable[[str], Awaitable[None]],
     ) -> None:
-        self._table, self._cipher, self._tasks, self._changed = table, AESGCM(key), tasks, changed
+        self._table, self._sealer, self._tasks, self._changed = table, Sealer(key), tasks, changed
         self._lock = asyncio.Lock()
 
     def owned_by(self, owner: str) -> list[Secret]:
@@ -113,10 +110,10 @@ class Vault:
         wanted = {part.handle for part in parts if isinstance(part, SecretReference)}
         values = {}
         for secret in self.owned_by(owner) if wanted else ():
-            if secret.handle in wanted:
-                nonce, sealed = secret.ciphertext[:_NONCE_BYTES], secret.ciphertext[_NONCE_BYTES:]
-                with contextlib.suppress(InvalidTag):
-                    values[secret.handle] = self._cipher.decrypt(nonce, sealed, secret.id.encode())
+            if secret.handle in wanted and (
+                value := self._sealer.unseal(secret.ciphertext, secret.id)
+            ):
+                values[secret.handle] = value
         return values
 
     async def _apply(self, owner: str, change: Callable[[], Awaitable[Secret]]) -> Secret:
@@ -131,5 +128,4 @@ class Vault:
     def _encrypt(self, secret_id: str, value: str) -> bytes:
         if not 0 < len(value.encode()) <= MAX_VALUE_BYTES:
             raise InvalidRequest(f"a secret's value has 1 to {MAX_VALUE_BYTES} bytes")
-        nonce = os.urandom(_NONCE_BYTES)
-        return nonce + self._cipher.encrypt(nonce, value.encode(), secret_id.encode())
+        return self._sealer.seal(value.encode(), secret_id)

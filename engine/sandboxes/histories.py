@@ -8,9 +8,9 @@ from engine.egress.messages import Decision
 from engine.errors import NotFound
 from engine.history import events
 from engine.history.entries import Entry, EntryKind, LogEntry, Process, Sample, pair_processes
-from engine.history.events import SandboxHistory
+from engine.history.events import EventQuery, SandboxHistory
 from engine.history.interfaces import Reading
-from engine.records import SandboxRecord
+from engine.records import EventRecord, SandboxRecord
 from engine.sandboxes.index import SandboxIndex
 from engine.sandboxes.service import Sandboxes
 
@@ -36,6 +36,14 @@ class StoredHistories:
         now = events.describe(record, "updated")
         kept = self._stored and await self._stored.of(owner, sandbox_id)
         return (kept or SandboxHistory(now.sandbox, None, now.event))._replace(latest=now.event)
+
+    async def lifecycle_events(
+        self, owner: str, query: EventQuery, limit: int
+    ) -> list[EventRecord]:
+        found = await self._stored.events(owner, query, limit) if self._stored else []
+        if not found and query.sandbox_id is not None:
+            await self.of(owner, query.sandbox_id)  # It raises for an unknown sandbox.
+        return found
 
     async def logs(self, owner: str, sandbox_id: str) -> list[LogEntry]:
         entries, dropped = await self._entries(owner, sandbox_id, EntryKind.LOG)

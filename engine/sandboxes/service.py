@@ -28,6 +28,7 @@ from engine.records import (
     Build,
     Cause,
     Egress,
+    Loss,
     OnTimeout,
     Options,
     SandboxRecord,
@@ -459,9 +460,12 @@ class Sandboxes:
         return sandbox
 
     def _missing(self, owner: str, sandbox_id: str) -> NotFound:
-        loss = self._tables.losses.rows.get(sandbox_id)
-        why = f"was lost: {loss.reason}" if loss and loss.owner == owner else "does not exist"
-        return NotFound(f"sandbox {sandbox_id[:64]!r} {why}")
+        return no_such_sandbox(owner, sandbox_id, self._tables.losses.rows.get(sandbox_id))
+
+
+def no_such_sandbox(owner: str, sandbox_id: str, loss: Loss | None) -> NotFound:
+    why = f"was lost: {loss.reason}" if loss and loss.owner == owner else "does not exist"
+    return NotFound(f"sandbox {sandbox_id[:64]!r} {why}")
 
 
 @contextlib.contextmanager

@@ -4,19 +4,21 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from engine.util.tasks import outcome, watched
+from engine.util.tasks import Tasks, outcome, watched
 
 
 class Coalesced:
     """Runs never overlap. A caller waits for the first run that begins after its call."""
 
-    def __init__(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        self._work = work
+    def __init__(
+        self, work: Callable[[], Coroutine[Any, Any, None]], tasks: Tasks | None = None
+    ) -> None:
+        self._work, self._start = work, tasks.spawn if tasks else watched
         self._current: asyncio.Task[None] | None = None
         self._next: asyncio.Task[None] | None = None
 
     async def __call__(self) -> None:
-        self._next = self._next or watched(self._run())
+        self._next = self._next or self._start(self._run())
         await outcome(self._next)
 
     async def _run(self) -> None:

@@ -1,20 +1,16 @@
 """The file `webhooks.db`: each webhook, how far it has got, and its recent attempts."""
 
 import hmac
-import os
 from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
-from cryptography.exceptions import InvalidTag
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from e2b_compat.services.sql import Sql
-from engine import Database, EventKind, as_json
+from engine import Database, EventKind, Sealer, as_json
 
 KEPT_ATTEMPTS = 10_000  # Of each webhook.
-_NONCE_BYTES = 12
 MIGRATIONS = (
     """
     -- Every event up to the number `position` has been dealt with.
@@ -79,23 +75,18 @@ class Bucket(NamedTuple):
 class WebhookStore:
     def __init__(self, database: Sql, token_key: bytes) -> None:
         self._database, self.close = database, database.close
-        self._cipher = AESGCM(hmac.digest(token_key, b"the secrets of webhooks", "sha256"))
+        self._sealer = Sealer(hmac.digest(token_key, b"the secrets of webhooks", "sha256"))
 
     @classmethod
     async def open(cls, path: Path, token_key: bytes) -> "WebhookStore":
         return cls(await Database.open(path, MIGRATIONS, verify=False), token_key)
 
     def seal(self, secret: str) -> bytes:
-        nonce = os.urandom(_NONCE_BYTES)
-        return nonce + self._cipher.encrypt(nonce, secret.encode(), None)
+        return self._sealer.seal(secret.encode())
 
     def secret_of(self, webhook: Webhook) -> bytes | None:
         """Return None if the key has been replaced since the secret was set."""
-        sealed = webhook.sealed_secret
-        try:
-            return self._cipher.decrypt(sealed[:_NONCE_BYTES], sealed[_NONCE_BYTES:], None)
-        except InvalidTag:
-            return None
+        return self._sealer.unseal(webhook.sealed_secret)
 
     async def load(self) -> list[tuple[Webhook, int]]:
         rows = await self._database.read("SELECT record, position FROM webhooks ORDER BY rowid")

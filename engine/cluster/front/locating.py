@@ -12,6 +12,7 @@ from engine.cluster.front.roster import Need
 from engine.cluster.repository import PostgresRepository
 from engine.errors import Elsewhere, EngineError, NotFound, ShuttingDown, Unavailable
 from engine.records import Loss, State
+from engine.sandboxes.service import no_such_sandbox
 from engine.util.tasks import Tasks, outcome
 
 LOST_WITH_NODE = "its node stopped answering"
@@ -67,9 +68,7 @@ class Locator:
         return found
 
     async def missing(self, owner: str, sandbox_id: str) -> NotFound:
-        loss = await self._repository.get(Loss, sandbox_id)
-        why = f"was lost: {loss.reason}" if loss and loss.owner == owner else "does not exist"
-        return NotFound(f"sandbox {sandbox_id[:64]!r} {why}")
+        return no_such_sandbox(owner, sandbox_id, await self._repository.get(Loss, sandbox_id))
 
     async def at(
         self,
@@ -87,7 +86,7 @@ class Locator:
             if found is None or found.owner != owner:
                 raise await self.missing(owner, sandbox_id)
             if found.is_lost:
-                raise NotFound(f"sandbox {sandbox_id!r} was lost: {LOST_WITH_NODE}")
+                raise no_such_sandbox(owner, sandbox_id, Loss(sandbox_id, owner, LOST_WITH_NODE))
             try:
                 if found.lease is not None:
                     return await call(await self._dispatcher.holder(found.lease))

@@ -117,10 +117,7 @@ class SandboxCalls:
     async def lifecycle_events(
         self, owner: str, query: EventQuery, limit: int
     ) -> list[EventRecord]:
-        found = await self._history.events(owner, query, limit)
-        if not found and query.sandbox_id is not None:
-            await self.history(owner, query.sandbox_id)  # It raises for an unknown sandbox.
-        return found
+        return await self._histories.lifecycle_events(owner, query, limit)
 
     async def _record(self, owner: str, sandbox_id: str) -> SandboxRecord:
         record = await self._repository.get(SandboxRecord, sandbox_id)

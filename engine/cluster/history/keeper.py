@@ -1,6 +1,5 @@
 """Brings the history up to date. Any process may, and they take turns under its lock."""
 
-import asyncio
 import functools
 from collections.abc import Awaitable, Callable
 
@@ -8,21 +7,20 @@ from engine.cluster.history import chunks, metering, trimming, writing
 from engine.cluster.history.tables import changing
 from engine.cluster.postgres import Connection, Postgres
 from engine.config import HistoryConfig
-from engine.util.tasks import Tasks, outcome
+from engine.util.coalescing import Coalesced
+from engine.util.tasks import Tasks
 
 _HORIZONS = "SELECT (SELECT max(number) FROM events), (SELECT max(number) FROM history_batches)"
 
 
 class Keeper:
     def __init__(self, database: Postgres, config: HistoryConfig, tasks: Tasks) -> None:
-        self._database, self._config, self._tasks = database, config, tasks
-        self._settling = asyncio.Lock()
-        self._next: asyncio.Task[None] | None = None
+        self._database, self._config = database, config
+        self._rounds = Coalesced(self._settle, tasks)
 
     async def settle(self) -> None:
         """Move all that was committed before the call. Callers that wait together share a round."""
-        self._next = self._next or self._tasks.spawn(self._settle())
-        await outcome(self._next)
+        await self._rounds()
 
     async def count(self) -> None:
         """Count usage up to the time of the call."""
@@ -48,12 +46,10 @@ class Keeper:
                 more = await step(db)
 
     async def _settle(self) -> None:
-        async with self._settling:
-            self._next = None
-            # A sandbox's first event is committed before any batch with its entries is numbered,
-            # so it is within the one horizon if such a batch is within the other.
-            [(events, batches)] = await self._database.rows(_HORIZONS)
-            if events:
-                await self.repeat(functools.partial(writing.move_events, horizon=events))
-            if batches:
-                await self.repeat(functools.partial(chunks.move_batches, horizon=batches))
+        # A sandbox's first event is committed before any batch with its entries is numbered, so it
+        # is within the one horizon if such a batch is within the other.
+        [(events, batches)] = await self._database.rows(_HORIZONS)
+        if events:
+            await self.repeat(functools.partial(writing.move_events, horizon=events))
+        if batches:
+            await self.repeat(functools.partial(chunks.move_batches, horizon=batches))

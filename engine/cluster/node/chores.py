@@ -127,9 +127,8 @@ class Chores:
             each for each in await self._repository.unfinished_jobs() if each.id not in known
         ]
         for record in unknown:
-            if (
-                record.id in self._unknown_builds
-            ):  # One that is just beginning is unknown only once.
+            # One that is just beginning is unknown only once.
+            if record.id in self._unknown_builds:
                 await self._repository.commit(Put(failed_job(record, "an outage cut it short")))
         self._unknown_builds = {each.id for each in unknown}
 

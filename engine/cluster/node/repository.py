@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import asyncpg
 
+from engine.cluster.archive.sweep import is_base
 from engine.cluster.node.lease import Lease, fenced
 from engine.cluster.postgres import Connection, Postgres, lock
 from engine.cluster.repository import PostgresRepository, put_row, row_of
@@ -87,8 +88,7 @@ class NodeRepository(PostgresRepository):
 
     async def referenced(self, checkpoint_ids: Collection[str]) -> set[str]:
         """A base counts too, since a difference is of no use without it."""
-        sql = """SELECT wanted FROM unnest($1::text[]) AS wanted
-            WHERE (SELECT true FROM checkpoints WHERE base = wanted LIMIT 1)"""
+        sql = f"SELECT wanted FROM unnest($1::text[]) AS wanted WHERE {is_base('wanted')}"
         bases = {key for (key,) in await self.database.rows(sql, list(checkpoint_ids))}
         in_use = {each.record.checkpoint_id for each in self.held.values()} & {*checkpoint_ids}
         cached = await self._cache.referenced(checkpoint_ids)
