@@ -13,6 +13,7 @@ import sys
 from pathlib import Path
 
 from e2b_compat.client_file import ClientFile
+from tests.support.assets import REPOSITORY
 from tests.support.cluster_base import DATABASE, ClusterBase
 from tests.support.postgres import Postgres
 from tests.support.server import Server, free_port, has_ended
@@ -76,6 +77,7 @@ class Cluster(ClusterBase):
     """With `joining`, a stopped `Server`, the first node takes over its directory and domain."""
 
     nodes = ("n1", "n2")
+    source = REPOSITORY  # The release that its processes start from.
 
     def __init__(self, home, ca_directory, *node_flags, joining=None, network=NETWORK):
         self.network, self.hub = network, f"{network}.0.1"
@@ -148,7 +150,9 @@ class Cluster(ClusterBase):
             labelling = ["sed", "--unbuffered", f"s/^/{label} /"]
             labeller = subprocess.Popen(labelling, stdin=subprocess.PIPE, stdout=log)
         with labeller.stdin as pipe:
-            return subprocess.Popen(command, env=os.environ | environment, stdout=pipe, stderr=pipe)
+            return subprocess.Popen(
+                command, env=os.environ | environment, stdout=pipe, stderr=pipe, cwd=self.source
+            )
 
     def launch_front(self, index):
         flags = [

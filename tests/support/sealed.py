@@ -25,6 +25,7 @@ if __name__ == "__main__":
     if command[0] == "--soak":
         del command[0]
         soak_assets.fetch()
-        releases.release(releases.FORMAT_2)
+        for commit in (releases.FORMAT_2, releases.FIRST_CLUSTER):
+            releases.release(commit)
     seal()
     os.execvp(command[0], command)
