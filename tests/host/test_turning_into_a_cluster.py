@@ -22,17 +22,14 @@ def documented(holding):
 
 
 @pytest.fixture
-def database(workspace, service):
+def database(workspace, debian_host):
+    """Ask for it before `service`, which needs it to clear up."""
     with Postgres(workspace / "postgres", ROUTER) as postgres:
         yield postgres.new_database()
-        log = service.host.run(f"journalctl --quiet --unit {' --unit '.join(UNITS)}")
-        print(log)
-        service.clear()
-    assert "Traceback" not in log
 
 
 @pytest.mark.timeout(2400)
-def test_the_machine_joins_and_both_roles_run_as_services(service, database, monkeypatch):
+def test_the_machine_joins_and_both_roles_run_as_services(database, service):
     def await_open_node():
         def states():
             assert set(

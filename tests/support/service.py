@@ -82,6 +82,7 @@ class Service:
         return self.host.run(
             "cp /root/cursor /run 2> /dev/null || true; journalctl --quiet --cursor-file /run/cursor"
             " _SYSTEMD_UNIT=e2b-compat.service + UNIT=e2b-compat.service"
+            " + _SYSTEMD_UNIT=e2b-compat-node.service + _SYSTEMD_UNIT=e2b-compat-front.service"
             " + SYSLOG_IDENTIFIER=e2b-compat + _TRANSPORT=kernel PRIORITY=3"
         )
 
