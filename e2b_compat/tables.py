@@ -5,6 +5,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import TextIO
 
+USAGE_COLUMNS = ("period", "team", "sandbox_hours", "vcpu_hours", "memory_gib_hours")
+
 
 def print_table(rows: Sequence[Mapping[str, object]], file: TextIO | None = None) -> None:
     if not rows:
@@ -17,8 +19,10 @@ def print_table(rows: Sequence[Mapping[str, object]], file: TextIO | None = None
         print("  ".join(map(str.ljust, line, widths)).rstrip(), file=file)
 
 
-def print_csv(columns: Sequence[str], rows: Sequence[Mapping[str, object]]) -> None:
-    writer = csv.writer(sys.stdout)
+def print_csv(
+    columns: Sequence[str], rows: Sequence[Mapping[str, object]], file: TextIO | None = None
+) -> None:
+    writer = csv.writer(file or sys.stdout)
     writer.writerow(columns)
     writer.writerows([_csv_cell(row[name]) for name in columns] for row in rows)
 

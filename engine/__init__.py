@@ -60,6 +60,7 @@ from engine.records import (
     BUILT_IN,
     DEFAULT_TAG,
     END_REASONS,
+    FORK_OF,
     OPERATOR,
     SHARED,
     Build,
@@ -90,6 +91,7 @@ from engine.sandboxes.events import Changed, Disconnected, Event, Missed
 from engine.sandboxes.quotas import Limits
 from engine.sandboxes.sandbox import LogEntry, Sample, Sandbox
 from engine.sandboxes.service import Spawns
+from engine.sandboxes.transitions import LAST_WORDS
 from engine.store.database import Database
 from engine.store.directory import DirectoryInUse, claim_directory, is_of_node, raise_format
 from engine.store.files import read_or_make_key, sync, write_durably
@@ -123,6 +125,8 @@ __all__ = [
     "DEFAULT_SHAPE",
     "DEFAULT_TAG",
     "END_REASONS",
+    "FORK_OF",
+    "LAST_WORDS",
     "LINK_PATH",
     "MAX_COMMAND_CHARS",
     "OPERATOR",

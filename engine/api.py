@@ -128,6 +128,7 @@ class Census(NamedTuple):
     stalled: int
     memory_mib: int
     unfinished_builds: int
+    vcpus: int = 0
 
 
 class EngineApi(Protocol):

@@ -425,6 +425,7 @@ class LocalEngine(Engine):
                 stalled=sum(bool(each.stall) for each in sandboxes),
                 memory_mib=sum(each.record.shape.memory_mib for each in sandboxes),
                 unfinished_builds=self.builds.count_unfinished(owner),
+                vcpus=sum(each.record.shape.vcpus for each in sandboxes),
             )
             for owner, sandboxes in unpaused.items()
         }

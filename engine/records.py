@@ -302,6 +302,7 @@ class Cause(msgspec.Struct, frozen=True, omit_defaults=True):
     reason: Reason = "request"
     by: str = ""
     detail: str = ""
+    forks: tuple[str, ...] = ()  # The ids that a fork's copies get, if they start.
 
     @classmethod
     def asked(cls, by: str, detail: str = "") -> "Cause":
@@ -309,6 +310,7 @@ class Cause(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 REQUEST = Cause()
+FORK_OF = "a fork of "  # With the parent's id, this is the detail of a fork's first event.
 
 
 class LifecycleEvent(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -32,7 +32,17 @@ os.environ["E2B_DOMAIN"] = "nowhere.localhost:1"
 
 # `make test` has two workers. Each takes one group at a time, in this order. The short groups come
 # last, so that neither worker is left with much to do alone.
-GROUPS = ["lane", "main", "interpreter", "builds", "cluster", "egress", "upgrade", "operation"]
+GROUPS = [
+    "lane",
+    "main",
+    "interpreter",
+    "builds",
+    "cluster",
+    "egress",
+    "upgrade",
+    "console",
+    "operation",
+]
 
 
 def group_of(item):

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 from e2b_compat.cli import cluster, sandboxes, upkeep
+from e2b_compat.cli.operator import Operator
 from e2b_compat.cli.parsing import add_command
 from e2b_compat.cli.run import ALREADY_SERVING, run_command
 from e2b_compat.client_file import ClientFile
@@ -39,6 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     add_command(commands, "serve", _serve, "run the server, as root", settings=True, json=False)
     add_command(commands, "env", _env, "print the variables that a client needs", settings=True)
+    add_command(commands, "console", _console, "print a link that signs the operator in, once")
     text = "run a program with those variables, starting a server for it if none runs"
     run = add_command(commands, "run", _run, text, settings=True, json=False)
     run.add_argument("command", nargs="+", metavar="CMD", help="put -- before it")
@@ -86,6 +88,11 @@ def _env(settings: Settings, arguments: argparse.Namespace) -> int:
     exports = (f"export {name}={shlex.quote(value)}" for name, value in variables.items())
     print(json.dumps(variables) if arguments.json else "\n".join(exports))
     return 0
+
+
+def _console(settings: Settings, arguments: argparse.Namespace) -> None:
+    link = Operator(settings).call("POST", "/console-links")
+    print(json.dumps(link) if arguments.json else link["url"])
 
 
 def _run(settings: Settings, arguments: argparse.Namespace) -> int:

@@ -10,7 +10,7 @@ from urllib.parse import urlencode
 from e2b_compat.cli.operator import Operator, minute, segment, show
 from e2b_compat.cli.parsing import Commands, add_command, add_group
 from e2b_compat.settings import Settings, UsageError
-from e2b_compat.tables import print_csv, print_table
+from e2b_compat.tables import USAGE_COLUMNS, print_csv, print_table
 from e2b_compat.timestamps import timestamp
 
 # These are parsed into `team_*` names, since `max_sandboxes` is also a setting of the server.
@@ -22,7 +22,6 @@ _LIMITS = {
     "max_timeout_s": "the longest timeout that it may set",
 }
 _UNITS_S = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-_USAGE_COLUMNS = ("period", "team", "sandbox_hours", "vcpu_hours", "memory_gib_hours")
 
 
 def add_commands(commands: Commands) -> None:
@@ -157,9 +156,9 @@ def _usage(settings: Settings, arguments: Namespace) -> None:
     if not rows:  # A deleted team keeps its usage, so only now can the name be a mistake.
         operator.teams(arguments.team)
     if arguments.csv:
-        print_csv(_USAGE_COLUMNS, rows)
+        print_csv(USAGE_COLUMNS, rows)
     else:
-        hours = _USAGE_COLUMNS[2:]
+        hours = USAGE_COLUMNS[2:]
         show(arguments, rows, lambda each: each | {name: f"{each[name]:.3f}" for name in hours})
 
 

@@ -21,7 +21,13 @@ from e2b_compat.cluster.shared import open_services
 from e2b_compat.control.app import ControlPlane
 from e2b_compat.http.protocol import serving
 from e2b_compat.server import tls
-from e2b_compat.server.main import bound, local_address, prepare_process, stop_signal
+from e2b_compat.server.main import (
+    announce_ready,
+    bound,
+    local_address,
+    prepare_process,
+    stop_signal,
+)
 from e2b_compat.server.publishing import Publisher
 from e2b_compat.services.history_settings import HistorySettings
 from e2b_compat.settings import Settings
@@ -67,7 +73,7 @@ async def _run(
         stop = stop_signal()
         await stack.enter_async_context(serving(router, sockets, context, _GRACE_S))
         gc.freeze()
-        _log.info('Ready at %s. For clients: eval "$(e2b-compat env)"', domain)
+        announce_ready(domain)
         await stop.wait()
         _log.info("Stopping")
 

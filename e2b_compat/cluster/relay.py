@@ -27,8 +27,8 @@ _KEPT_BYTES = 64 * 1024
 
 class FrontRouter(Router):
     def __init__(self, services: Services, front: Front, control: ControlPlane) -> None:
-        super().__init__(services)
-        self._control, self._locator = control, front.locator
+        super().__init__(services, control)
+        self._locator = front.locator
 
     async def _serve_sandbox(
         self, request: Request, send: Send, sandbox_id: str, port: int

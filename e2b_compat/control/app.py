@@ -2,7 +2,8 @@
 
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -24,16 +25,39 @@ _ID = re.compile(r"(?<=/)[a-z0-9-]{20,}")
 _OTHER_LOGINS = ("authorization", "x-admin-token", "x-supabase-token")
 
 
+class Route(NamedTuple):
+    methods: list[str]
+    path: str
+    pattern: re.Pattern[str]
+    handler: Handler
+
+
+def compile_routes(routes: Iterable[tuple[str, str, Handler]]) -> list[Route]:
+    return [
+        Route(methods.split(), path, compile_path(path)[0], handler)
+        for methods, path, handler in routes
+    ]
+
+
+def require_usable(services: Services, key: Key | None) -> Key:
+    """Return a team's key, or refuse it."""
+    teams = services.teams.limits
+    if key is None or key.team not in teams:
+        raise ApiError(401, "missing or invalid API key; `e2b-compat env` prints the right one")
+    if key.expired:
+        raise ApiError(401, "this API key has expired; ask the server's operator for a new one")
+    if key.id != OPERATOR and teams[key.team].suspended:
+        raise ApiError(403, "this team is suspended; ask the server's operator")
+    return key
+
+
 class ControlPlane:
     def __init__(
         self, services: Services, more_routes: Sequence[tuple[str, str, Handler]] = ()
     ) -> None:
         self._services = services
         self._bodies = Budget(each=16 * MAX_BODY_BYTES, in_all=64 * MAX_BODY_BYTES)
-        self._routes = [
-            (methods.split(), path, compile_path(path)[0], handler)
-            for methods, path, handler in (*more_routes, *TEAM_ROUTES, *OPERATOR_ROUTES)
-        ]
+        self._routes = compile_routes((*more_routes, *TEAM_ROUTES, *OPERATOR_ROUTES))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         began = time.monotonic()
@@ -59,9 +83,14 @@ class ControlPlane:
         if request.method == "PUT" and path == uploads.PATH:
             return await uploads.receive(services, request)
         await services.refresh()
-        key = self._key(request)
-        team = key.team
-        route, handler = self._find(request, team)
+        return await self.answer_as(self._key(request), request)
+
+    async def answer_as(
+        self, key: Key, request: Request, routes: Sequence[Route] | None = None
+    ) -> Response:
+        """Answer a caller whose right to the path has been checked, by default from all routes."""
+        services, team = self._services, key.team
+        route, handler = self._find(request, team, routes or self._routes)
         charge_to(request, f"team {team}" if team else "the operator")
         with Claim(self._bodies, team) as request.scope["claim"]:
             call = Call(
@@ -79,17 +108,11 @@ class ControlPlane:
             if not same(given, credentials.operator_key):
                 raise ApiError(401, "only the operator's key opens this route")
             return Key(OPERATOR, "")
-        key, teams = credentials.find(given), self._services.teams.limits
-        if key is None or key.team not in teams:
-            if not given and any(each in request.headers for each in _OTHER_LOGINS):
-                self._name_refusal(request)
-            raise ApiError(401, "missing or invalid API key; `e2b-compat env` prints the right one")
-        if key.expired:
-            raise ApiError(401, "this API key has expired; ask the server's operator for a new one")
-        credentials.note_use(given)
-        if key.id != OPERATOR and teams[key.team].suspended:
-            raise ApiError(403, "this team is suspended; ask the server's operator")
-        return key
+        if not given and any(each in request.headers for each in _OTHER_LOGINS):
+            self._name_refusal(request)
+        if (key := credentials.find(given)) and not key.expired:
+            credentials.note_use(given)
+        return require_usable(self._services, key)
 
     def _name_refusal(self, request: Request) -> None:
         """Tell a client that logs in as E2B's users do that its route is refused, if it is."""
@@ -98,10 +121,10 @@ class ControlPlane:
             if isinstance(handler, Refusal) and request.method in methods and pattern.match(path):
                 raise Unsupported(handler.feature)
 
-    def _find(self, request: Request, team: str) -> tuple[str, Handler]:
+    def _find(self, request: Request, team: str, routes: Sequence[Route]) -> tuple[str, Handler]:
         # Matched undecoded, since a snapshot's id holds an encoded slash.
         path, status = request.scope["raw_path"].decode("latin-1"), 404
-        for methods, route, pattern, handler in self._routes:
+        for methods, route, pattern, handler in routes:
             if match := pattern.match(path):
                 if request.method in methods:
                     request.scope.update(path_params=match.groupdict(), route=route)

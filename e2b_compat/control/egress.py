@@ -6,6 +6,7 @@ from starlette.responses import Response
 from e2b_compat.control.call import Call
 from e2b_compat.control.network import NetworkUpdate
 from e2b_compat.http.bodies import JsonResponse, timestamp
+from engine import Decision
 
 
 async def update_network(call: Call) -> Response:
@@ -16,5 +17,10 @@ async def update_network(call: Call) -> Response:
 
 
 async def decisions(call: Call) -> Response:
-    views = map(msgspec.structs.asdict, await call.engine.decisions(call.team, call.sandbox_id))
-    return JsonResponse([{"timestamp": timestamp(view.pop("time")), **view} for view in views])
+    found = await call.engine.decisions(call.team, call.sandbox_id)
+    return JsonResponse(list(map(decision_view, found)))
+
+
+def decision_view(decision: Decision) -> dict[str, object]:
+    fields = msgspec.structs.asdict(decision)
+    return {"timestamp": timestamp(fields.pop("time")), **fields}

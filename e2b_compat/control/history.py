@@ -40,7 +40,7 @@ async def list_ended(call: Call) -> Response:
     metadata = parse_metadata_filter(request.query_params.get("metadata", ""))
     found = await call.engine.ended(call.team, metadata, cursor(request), page_size(request) + 1)
     chosen, headers = take(request, found, lambda each: (each.latest.time, each.sandbox.id))
-    return JsonResponse(list(map(_summary, chosen)), headers=headers)
+    return JsonResponse(list(map(summary_view, chosen)), headers=headers)
 
 
 async def describe(call: Call) -> Response:
@@ -49,11 +49,11 @@ async def describe(call: Call) -> Response:
     await call.services.notes.flush()
     events = await engine.lifecycle_events(call.team, EventQuery(call.sandbox_id), MAX_PAGE)
     samples, logs = await engine.samples(*names), await engine.logs(*names)
-    view = _summary(history) | {
+    view = summary_view(history) | {
         "peakMemUsed": max((each.memory_used for each in samples), default=None),
         "trimmed": bool(history.trimmed),
-        "events": [_event(each.event) for each in reversed(events)],
-        "processes": list(map(_process, await engine.processes(*names))),
+        "events": [event_view(each.event) for each in reversed(events)],
+        "processes": list(map(process_view, await engine.processes(*names))),
         "warnings": [
             {"timestamp": timestamp(each.time), "message": each.message}
             for each in logs
@@ -88,7 +88,7 @@ def _identity(history: SandboxHistory) -> View:
     return view | ({"alias": sandbox.template_name} if sandbox.template_name else {})
 
 
-def _summary(history: SandboxHistory) -> View:
+def summary_view(history: SandboxHistory) -> View:
     created, latest = history.created, history.latest
     view = _identity(history) | {
         "metadata": history.sandbox.metadata,
@@ -106,7 +106,7 @@ def _summary(history: SandboxHistory) -> View:
     }
 
 
-def _event(event: LifecycleEvent) -> View:
+def event_view(event: LifecycleEvent) -> View:
     timeout = event.deadline and f"a timeout at {timestamp(event.deadline)}"
     return {
         "timestamp": timestamp(event.time),
@@ -117,7 +117,7 @@ def _event(event: LifecycleEvent) -> View:
     }
 
 
-def _process(process: Process) -> View:
+def process_view(process: Process) -> View:
     start, end = process
     return {
         "pid": start.pid,

@@ -12,11 +12,20 @@ from e2b_compat.control.call import Call
 from e2b_compat.control.creation import MAX_TIMEOUT_S, NewSandbox, Retention
 from e2b_compat.control.views import connection_view, described_view
 from e2b_compat.http.bodies import JsonResponse
-from e2b_compat.http.errors import ApiError, as_api_error
-from engine import EngineError, OnTimeout, SandboxPaused, SandboxRecord, TemplateMissing
+from e2b_compat.http.errors import ApiError, Unsupported, as_api_error
+from engine import (
+    FORK_OF,
+    EngineError,
+    OnTimeout,
+    SandboxPaused,
+    SandboxRecord,
+    StepFailed,
+    TemplateMissing,
+)
 
 MAX_FORKS = 100
 _TIMEOUT_S, _OLD_TIMEOUT_S = 300, 15
+_INVALID = "the request is invalid; only its client was told why, as that may quote a secret"
 _Seconds = Annotated[int, Meta(ge=0)]
 _log = logging.getLogger(__name__)
 
@@ -57,12 +66,13 @@ async def create(call: Call) -> Response:
         options = body.options(
             _TIMEOUT_S if call.request.scope["path"].startswith("/v2/") else _OLD_TIMEOUT_S
         )
-    except (ApiError, EngineError):
+    except (ApiError, EngineError) as error:
         # The reason is left out, as it may quote a secret. The engine logs all later failures.
         fields = {"fields": {"team": call.team}}
         _log.warning(
             "A create was refused for team %s: its request is invalid", call.team, extra=fields
         )
+        _note_failure(call, "", error if isinstance(error, Unsupported) else _INVALID)
         raise
 
     async def make() -> SandboxRecord:
@@ -80,7 +90,11 @@ async def create(call: Call) -> Response:
             raise ApiError(404, missing_templates.explained(error)) from None
 
     key = call.request.headers.get("idempotency-key")
-    record = await (make() if key is None else idempotency.once(call, key, body, make))
+    try:
+        record = await (make() if key is None else idempotency.once(call, key, body, make))
+    except (ApiError, EngineError) as error:
+        _note_failure(call, body.template, error)
+        raise
     return JsonResponse(connection_view(call.services, record), 201)
 
 
@@ -142,6 +156,9 @@ async def fork(call: Call) -> Response:
         )
     except SandboxPaused as error:
         raise ApiError(409, f"{error} and cannot be forked; resume it first") from None
+    for _, failure in children:
+        if failure:
+            _note_failure(call, FORK_OF + call.sandbox_id, failure.error())
     results = [
         {"error": as_api_error(failure.error()).body()}
         if failure
@@ -155,6 +172,13 @@ async def set_paused_retention(call: Call) -> Response:
     seconds = call.body(PausedRetention).paused_retention_seconds
     await call.engine.set_paused_retention(call.team, call.sandbox_id, seconds)
     return Response(status_code=204)
+
+
+def _note_failure(call: Call, source: str, error: Exception | str) -> None:
+    # A failed command's message quotes the user, and may quote a secret.
+    why = "its template's commands fail" if isinstance(error, StepFailed) else str(error)
+    if failed := call.services.failed_creates:
+        failed.note(call.team, call.by, source, why)
 
 
 async def _connect(call: Call, default_timeout_s: int) -> tuple[SandboxRecord, bool]:

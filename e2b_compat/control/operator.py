@@ -1,4 +1,4 @@
-"""The operator's routes for shared templates and the disk. No team's key opens them."""
+"""The operator's routes for shared templates, the disk and the console's link."""
 
 import contextlib
 import time
@@ -12,6 +12,7 @@ from e2b_compat._moved import names_from
 from e2b_compat.control.call import Call
 from e2b_compat.control.listing import every_match
 from e2b_compat.http.bodies import JsonResponse
+from e2b_compat.services.sign_ins import console_url
 from engine import NotFound, SandboxQuery
 
 __getattr__ = names_from(
@@ -45,6 +46,13 @@ async def unpublish(call: Call) -> Response:
 
 async def metrics_key(call: Call) -> Response:
     return JsonResponse({"key": call.services.credentials.metrics_key})
+
+
+async def console_link(call: Call) -> Response:
+    assert call.services.sign_ins, "the program that serves these routes has no console"
+    # Browsers send no fragment, so the token reaches no log, and a preview does not use it up.
+    token = await call.services.sign_ins.new_link()
+    return JsonResponse({"url": f"{console_url(call.services.domain)}/sign-in#{token}"}, 201)
 
 
 async def no_nodes(_call: Call) -> Response:

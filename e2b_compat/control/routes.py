@@ -137,6 +137,7 @@ OPERATOR_ROUTES: list[tuple[str, str, Handler]] = [
     ("PUT", "/operator/shared-templates/{name}", operator.publish),
     ("DELETE", "/operator/shared-templates/{name}", operator.unpublish),
     ("GET", "/operator/metrics-key", operator.metrics_key),
+    ("POST", "/operator/console-links", operator.console_link),
     ("GET", "/operator/nodes", operator.no_nodes),  # A front has its own of these three.
     ("PATCH", "/operator/nodes/{name}", operator.no_nodes),
     ("DELETE", "/operator/nodes/{name}", operator.no_nodes),

@@ -45,13 +45,13 @@ class NewKey(msgspec.Struct, forbid_unknown_fields=True):
 
 
 async def list_teams(call: Call) -> Response:
-    return JsonResponse([_team_view(call, name) for name in sorted(call.services.teams.limits)])
+    return JsonResponse([team_view(call, name) for name in sorted(call.services.teams.limits)])
 
 
 async def create_team(call: Call) -> Response:
     body = call.body(NewTeam)
     await call.services.teams.create(body.name, body.over(Limits()))
-    return JsonResponse(_team_view(call, body.name), 201)
+    return JsonResponse(team_view(call, body.name), 201)
 
 
 async def set_limits(call: Call) -> Response:
@@ -63,7 +63,7 @@ async def set_limits(call: Call) -> Response:
             await teams.set_limits(name, body.over(teams.limits[teams.require(name)]))
             if body.suspended:
                 await call.engine.halt(name)
-            return _team_view(call, name)
+            return team_view(call, name)
 
     return JsonResponse(await call.services.tasks.complete(work()))
 
@@ -88,6 +88,8 @@ async def delete_team(call: Call) -> Response:
                 if key.team == name:
                     await services.credentials.revoke(key.id)
             services.gaps.by_team.pop(name, None)
+            if failed := services.failed_creates:
+                await failed.forget(name)
             await teams.delete(name)
 
     await services.tasks.complete(work())
@@ -142,7 +144,7 @@ async def _things_of(call: Call, team: str) -> str:
     return ", ".join(name for name, some in found.items() if some)
 
 
-def _team_view(call: Call, name: str) -> dict[str, object]:
+def team_view(call: Call, name: str) -> dict[str, object]:
     teams = call.services.teams
     limits = teams.limits[teams.require(name)]
     maxima = {f"max_{each}": getattr(limits, each) for each in _LIMITS}

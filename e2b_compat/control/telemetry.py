@@ -26,13 +26,13 @@ async def metrics(call: Call) -> Response:
         raise ApiError(400, "start must not be after end")
     samples = await call.engine.samples(call.team, call.sandbox_id)
     samples = [each for each in samples if start <= int(each.time) <= end]
-    return JsonResponse([_metric(sample) for sample in samples])
+    return JsonResponse([metric_view(sample) for sample in samples])
 
 
 async def latest_metrics(call: Call) -> Response:
     wanted = list(list_parameter(call.request, "sandbox_ids"))
     samples = await call.engine.latest_samples(call.team, wanted)
-    latest = {sandbox_id: _metric(sample) for sandbox_id, sample in samples.items()}
+    latest = {sandbox_id: metric_view(sample) for sandbox_id, sample in samples.items()}
     return JsonResponse({"sandboxes": latest})
 
 
@@ -73,7 +73,7 @@ async def _log_of(call: Call) -> list[LogEntry]:
     return await call.engine.logs(call.team, call.sandbox_id)
 
 
-def _metric(sample: Sample) -> dict[str, object]:
+def metric_view(sample: Sample) -> dict[str, object]:
     return {
         "timestamp": timestamp(int(sample.time)),
         "timestampUnix": int(sample.time),

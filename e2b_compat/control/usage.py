@@ -43,6 +43,10 @@ async def team_maximum(call: Call) -> Response:
 
 
 async def report(call: Call) -> Response:
+    return JsonResponse(await report_rows(call))
+
+
+async def report_rows(call: Call) -> list[dict[str, object]]:
     request = call.request
     since, until = (
         _whole_hour(name, time_parameter(request, name, default))
@@ -51,18 +55,16 @@ async def report(call: Call) -> Response:
     if since >= until:
         raise ApiError(400, "since must be before until")
     period = typing.cast(Period, choice_parameter(request, "by", "month", "day", "hour", "all"))
-    return JsonResponse(
-        [
-            {
-                "period": name,
-                "team": team,
-                "sandbox_hours": round(use.sandbox_s / _HOUR_S, 6),
-                "vcpu_hours": round(use.vcpu_s / _HOUR_S, 6),
-                "memory_gib_hours": round(use.mib_s / 1024 / _HOUR_S, 6),
-            }
-            for name, team, use in await call.engine.usage(since, until, period)
-        ]
-    )
+    return [
+        {
+            "period": name,
+            "team": team,
+            "sandbox_hours": round(use.sandbox_s / _HOUR_S, 6),
+            "vcpu_hours": round(use.vcpu_s / _HOUR_S, 6),
+            "memory_gib_hours": round(use.mib_s / 1024 / _HOUR_S, 6),
+        }
+        for name, team, use in await call.engine.usage(since, until, period)
+    ]
 
 
 async def _activity(call: Call) -> tuple[list[Activity], int]:

@@ -17,6 +17,7 @@ from e2b_compat.services.bundle import Services
 from e2b_compat.services.reach import Target, reach, require_reachable
 from engine import GuestUnavailable
 
+NO_RESUME = "x-no-resume"  # A request with this header leaves a paused sandbox paused.
 _SERVICES = {"/process.Process": process.METHODS, "/filesystem.Filesystem": filesystem.METHODS}
 _READS = {
     ("GET", "/files"),
@@ -36,7 +37,8 @@ async def serve_envd(services: Services, sandbox: Target, request: Request, send
         owner = sandbox.record.owner
         services.gaps.note(owner, "refused feature", refusal.feature, request.headers)
         raise refusal
-    guest = await reach(services, sandbox, reading=route in _READS)
+    waking = NO_RESUME not in request.headers
+    guest = await reach(services, sandbox, reading=route in _READS, waking=waking)
 
     service, _, name = request.scope["path"].rpartition("/")
     if request.method == "POST" and service in _SERVICES:

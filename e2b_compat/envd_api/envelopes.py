@@ -33,9 +33,10 @@ def envelope_length(start: bytearray) -> int:
 
 
 class EnvelopeReader:
-    def __init__(self, *, allow_compressed: bool = False) -> None:
+    def __init__(self, *, allow_compressed: bool = False, allow_end: bool = False) -> None:
         self._buffer = bytearray()
-        self._flags = (MESSAGE, COMPRESSED) if allow_compressed else (MESSAGE,)
+        allowed = {MESSAGE: True, COMPRESSED: allow_compressed, END: allow_end}
+        self._flags = tuple(filter(allowed.get, allowed))
         self.compressed = False  # Whether the message that was yielded last is.
 
     @property

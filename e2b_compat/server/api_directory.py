@@ -7,7 +7,7 @@ import engine
 from e2b_compat.settings import UsageError
 
 NAME, DATABASE, TOKEN_KEY = "api", "api.db", "token.key"
-WEBHOOKS = "webhooks.db"
+WEBHOOKS, CONSOLE = "webhooks.db", "console.db"
 # Gives the API process the path. It is not HOME, which libraries read while it is still root.
 VARIABLE = "API_DIRECTORY"
 # Format 1 had these at the top of the data directory.

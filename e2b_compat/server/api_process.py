@@ -18,15 +18,18 @@ from typing import Any
 import uvloop
 
 import engine
+from e2b_compat.console import pages
 from e2b_compat.http.protocol import serving
 from e2b_compat.server import api_directory, hangups, logs, tls
 from e2b_compat.server.root_calls import RootCalls
 from e2b_compat.server.router import Router
-from e2b_compat.services import recipes
+from e2b_compat.services import console_tables, recipes
 from e2b_compat.services.bundle import MIGRATIONS, Services
 from e2b_compat.services.credentials import DEFAULT_TEAM, PUBLISHED_LABEL, Credentials
+from e2b_compat.services.failed_creates import FailedCreates
 from e2b_compat.services.gaps import Gaps
 from e2b_compat.services.metrics import Metrics
+from e2b_compat.services.sign_ins import SignIns
 from e2b_compat.services.teams import Teams
 from e2b_compat.services.webhooks.service import Webhooks
 from e2b_compat.services.webhooks.store import WebhookStore
@@ -34,6 +37,7 @@ from engine import confinement
 
 
 def main() -> None:
+    pages.files()  # They are about to be out of reach.
     run_confined(_run)
 
 
@@ -111,6 +115,9 @@ async def _open_services(
         token_key = engine.read_or_make_key(confinement.HOME / api_directory.TOKEN_KEY)
         store = await WebhookStore.open(confinement.HOME / api_directory.WEBHOOKS, token_key)
         stack.push_async_callback(store.close)
+        path = confinement.HOME / api_directory.CONSOLE
+        for_console = await engine.Database.open(path, console_tables.MIGRATIONS)
+        stack.push_async_callback(for_console.close)
     tasks, gaps = engine.Tasks(), Gaps()
     stack.push_async_callback(tasks.stop_loops)
     stack.push_async_callback(tasks.drain)
@@ -122,6 +129,7 @@ async def _open_services(
     metrics = Metrics(api, gaps, root.process_metrics)
     webhooks = Webhooks(api, store, tasks, setup.history.days)
     await webhooks.start()
+    failed_creates = FailedCreates(for_console, tasks)
     services = Services(
         api,
         credentials,
@@ -134,7 +142,10 @@ async def _open_services(
         tasks,
         setup.history,
         webhooks,
+        sign_ins=SignIns(for_console),
+        failed_creates=failed_creates,
     )
+    stack.push_async_callback(failed_creates.try_to_save)
     stack.push_async_callback(credentials.save_uses)
     stack.push_async_callback(services.notes.flush)
     tasks.keep(credentials.keep_saving_uses)

@@ -21,6 +21,7 @@ from e2b_compat.server.configuration import engine_config, sandbox_variables
 from e2b_compat.server.supervisor import Supervisor
 from e2b_compat.services.history_settings import HistorySettings
 from e2b_compat.services.recipes import load_recipe
+from e2b_compat.services.sign_ins import console_url
 from e2b_compat.settings import BUILT_IN_TEMPLATES, OPTIONAL_TEMPLATES, Settings, UsageError
 
 _log = logging.getLogger(__name__)
@@ -94,6 +95,11 @@ def announce(backend: engine.Backend, settings: Settings, *, loopback_only: bool
     _log.warning("Guests are emulated: about 15 times slower, and no security boundary")
 
 
+def announce_ready(domain: str) -> None:
+    _log.info('Ready at %s. For clients: eval "$(e2b-compat env)"', domain)
+    _log.info("The console is at %s. To sign in: e2b-compat console", console_url(domain))
+
+
 async def _run(
     config: engine.EngineConfig,
     backend: engine.Backend,
@@ -109,7 +115,7 @@ async def _run(
         opened = await stack.enter_async_context(opening)
         await stack.enter_async_context(supervisor.serving(opened))
         gc.freeze()  # Or every full collection would walk all that was imported and loaded.
-        _log.info('Ready at %s. For clients: eval "$(e2b-compat env)"', domain)
+        announce_ready(domain)
         await stop.wait()
         _log.info("Stopping")
 

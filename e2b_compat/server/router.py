@@ -1,4 +1,4 @@
-"""Sends each request to the control plane, or to a port of one sandbox."""
+"""Sends each request to the control plane, to the console, or to a port of one sandbox."""
 
 import collections
 import re
@@ -8,6 +8,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse
 from starlette.types import Receive, Scope, Send
 
+from e2b_compat.console.app import Console
 from e2b_compat.control.app import ControlPlane
 from e2b_compat.envd_api.app import serve_envd
 from e2b_compat.envd_api.envelopes import MAX_MESSAGE_BYTES
@@ -27,9 +28,10 @@ MAX_REQUESTS = 2048
 
 
 class Router:
-    def __init__(self, services: Services) -> None:
+    def __init__(self, services: Services, control: ControlPlane | None = None) -> None:
         self._services = services
-        self._control = ControlPlane(services)
+        self._control = control or ControlPlane(services)
+        self._console = Console(services, self._control, self._to_sandbox)
         # Each takes two descriptors, and the control plane must always have some.
         self._free_slots = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
         self._requests = collections.defaultdict[str, int](int)
@@ -37,7 +39,12 @@ class Router:
         self._for_pages = open_to_pages(self._route)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        from_page = b"origin" in dict(scope["headers"]) and _is_open_to_pages(Request(scope))
+        headers = dict(scope["headers"])
+        # First, so that no routing header gets a guest's page served from the console's origin.
+        if self._console.is_at(headers.get(b"host", b"")):
+            await self._console(scope, receive, send)
+            return
+        from_page = b"origin" in headers and _is_open_to_pages(Request(scope))
         await (self._for_pages if from_page else self._route)(scope, receive, send)
 
     async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 
 from e2b_compat.services.creates import Creates
 from e2b_compat.services.credentials import Credentials
+from e2b_compat.services.failed_creates import FailedCreates
 from e2b_compat.services.gaps import Gaps
 from e2b_compat.services.guests import Guests
 from e2b_compat.services.history_settings import DEFAULT_HISTORY, HistorySettings
 from e2b_compat.services.metrics import Metrics
 from e2b_compat.services.notes import Notes
+from e2b_compat.services.sign_ins import SignIns
 from e2b_compat.services.sql import Sql
 from e2b_compat.services.teams import Teams
 from e2b_compat.services.webhooks.service import Webhooks
@@ -63,6 +65,8 @@ class Services:
     # Takes up what other processes have done to keys, teams and webhooks.
     refresh: Callable[[], Awaitable[None]] = _already_current
     shared_creates: Creates | None = None
+    sign_ins: SignIns | None = None
+    failed_creates: FailedCreates | None = None
 
     @functools.cached_property
     def creates(self) -> Creates:

@@ -66,6 +66,9 @@ class Credentials:
                 return Key(OPERATOR, bytes.fromhex(api_key[length:]).decode())
         return self._keys.get(_hash(api_key))
 
+    def with_id(self, short: str) -> Key | None:
+        return next((each for each in self._keys.values() if each.id == short), None)
+
     def note_use(self, api_key: str) -> None:
         if key := self._keys.get(hashed := _hash(api_key)):
             self._keys[hashed] = key._replace(used_at=time.time())

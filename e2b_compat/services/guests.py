@@ -16,6 +16,7 @@ from engine import (
     Event,
     Guest,
     GuestUnavailable,
+    SandboxPaused,
     SandboxStatus,
     Tasks,
 )
@@ -55,9 +56,13 @@ class Guests:
             self._remember(status, lookup)
         return status
 
-    async def reach(self, sandbox_id: str, *, reading: bool) -> Guest:
-        """Return the guest once the sandbox serves. Traffic may resume a paused sandbox."""
+    async def reach(self, sandbox_id: str, *, reading: bool, waking: bool = True) -> Guest:
+        """Return the guest once the sandbox serves. With `waking`, this may resume it."""
         while (status := self._serving.get(sandbox_id)) is None:
+            if not waking:
+                if (status := await self.find(sandbox_id)) and status.serving:
+                    break
+                raise SandboxPaused(f"sandbox {sandbox_id} is not running")
             lookup = self._lookup(sandbox_id)
             async with lookup.reaching:  # Thousands of requests may wait, and one call will do.
                 if sandbox_id not in self._serving:

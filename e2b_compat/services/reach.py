@@ -42,7 +42,8 @@ class Target:
             words = itertools.islice([command.program, *command.args], MAX_COMMAND_CHARS // 2)
             text = shlex.join(each[:MAX_COMMAND_CHARS] for each in words)[:MAX_COMMAND_CHARS]
         user = request.user or self.record.environment.user
-        self._notes.add_process(self.id, ProcessStart(time.time(), pid, user[:64], text))
+        start = ProcessStart(time.time(), pid, user[:64], text, request.terminal is not None)
+        self._notes.add_process(self.id, start)
 
     def process_ended(self, pid: int, status: wire.Exited) -> None:
         if self._history.days:
@@ -55,9 +56,11 @@ def require_reachable(services: Services, sandbox: Target) -> None:
         raise sandbox_not_found(sandbox.id)
 
 
-async def reach(services: Services, sandbox: Target, *, reading: bool = False) -> Guest:
+async def reach(
+    services: Services, sandbox: Target, *, reading: bool = False, waking: bool = True
+) -> Guest:
     """Return the sandbox's guest. This may resume the sandbox, so check the token first."""
     try:
-        return await services.guests.reach(sandbox.id, reading=reading)
+        return await services.guests.reach(sandbox.id, reading=reading, waking=waking)
     except (NotFound, SandboxPaused):
         raise sandbox_not_found(sandbox.id) from None

@@ -36,6 +36,7 @@ class ProcessStart(msgspec.Struct, frozen=True, tag="start", omit_defaults=True)
     pid: int
     user: Annotated[str, Meta(max_length=64)] = ""
     command: Annotated[str, Meta(max_length=MAX_COMMAND_CHARS)] | None = None
+    terminal: bool = False
 
 
 class ProcessEnd(msgspec.Struct, frozen=True, tag="end", omit_defaults=True):

@@ -23,6 +23,7 @@ from engine.errors import (
 from engine.guest.client import Guest
 from engine.records import (
     DEFAULT_TAG,
+    FORK_OF,
     OPERATOR,
     REQUEST,
     Build,
@@ -121,10 +122,11 @@ class Sandboxes:
         self, sandbox: Sandbox, count: int, timeout_s: float, cause: Cause = REQUEST
     ) -> Sequence[Sandbox | EngineError]:
         """Start `count` copies from one checkpoint. Each succeeds or fails by itself."""
-        origin = replace(cause, detail=f"a fork of {sandbox.id}")
+        origin = replace(cause, detail=FORK_OF + sandbox.id)
+        saving = replace(cause, detail="for a fork", forks=tuple(new_id("i") for _ in range(count)))
 
-        async def child(checkpoint: Checkpoint) -> Sandbox | EngineError:
-            copy = Sandbox(replace(sandbox.record, id=new_id("i"), started_at=time.time()))
+        async def child(checkpoint: Checkpoint, copy_id: str) -> Sandbox | EngineError:
+            copy = Sandbox(replace(sandbox.record, id=copy_id, started_at=time.time()))
             try:
                 with _logging_failure(copy.record.owner, f"A fork of {sandbox.id}"):
                     await self._run_new(
@@ -144,12 +146,10 @@ class Sandboxes:
                 await self._quotas.require_disk(sandbox.record.owner)
                 async with (
                     self._changing(sandbox, Change.SAVE),
-                    self._transitions.checkpoint(
-                        sandbox, memory=True, cause=replace(cause, detail="for a fork")
-                    ) as saved,
+                    self._transitions.checkpoint(sandbox, memory=True, cause=saving) as saved,
                 ):
                     stack.enter_context(self._store.pinned(saved.id))
-                return await asyncio.gather(*(child(saved) for _ in range(count)))
+                return await asyncio.gather(*(child(saved, each) for each in saving.forks))
 
         return await self._or_discard(work())
 

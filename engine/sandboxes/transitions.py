@@ -61,6 +61,7 @@ _MAX_LOSSES = 1000
 RETRY_EXPIRY_S = 10
 _RETRY_WRITE_S = 2
 _LONGEST_TIMER_S = 3600
+LAST_WORDS = "The console ends with: "  # Begins the log's line about a VM that has died.
 _TIMEOUT = Cause("timeout")
 
 
@@ -468,7 +469,7 @@ class Transitions:
     async def _bury(self, sandbox: Sandbox, machine: Machine) -> None:
         async with sandbox.lock:
             if sandbox.machine is machine:
-                sandbox.log(f"The console ends with: {machine.console_tail()[-450:]}")
+                sandbox.log(LAST_WORDS + machine.console_tail()[-450:])
                 await self.lose(
                     sandbox, "its VM ended: the guest rebooted or crashed, or the VMM was killed"
                 )

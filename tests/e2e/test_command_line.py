@@ -16,6 +16,13 @@ from tests.support.server import free_port
 
 NOBODY = pwd.getpwnam("nobody")
 EXAMPLES = assets.REPOSITORY / "examples"
+EXAMPLE_AND_CONSOLE = """
+import os, re, runpy, sys, urllib.request
+runpy.run_path(sys.argv[1], run_name="__main__")
+get = lambda path: urllib.request.urlopen(f"https://console.{os.environ['E2B_DOMAIN']}{path}").read()
+files = re.findall(r'"(/static/.*?)"', get("/").decode())
+print(sorted(path.rpartition(".")[2] for path in files if get(path)))
+"""
 
 
 @pytest.mark.parametrize(
@@ -44,9 +51,16 @@ def test_each_example_runs_and_prints_its_result(server, example, says):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_installed_package_runs_the_example(server, tmp_path, source):
+def test_the_installed_package_runs_the_example_and_has_a_console(
+    server, tmp_path, source, monkeypatch
+):
+    monkeypatch.setenv(
+        "npm_config_cache", str(shutil.copytree(assets.console_packages(), tmp_path / "npm"))
+    )
+    monkeypatch.setenv("npm_config_offline", "true")
     checkout, offline = tmp_path / "checkout", ["--no-index", "--find-links", assets.wheelhouse()]
-    shutil.copytree(assets.REPOSITORY, checkout, ignore=shutil.ignore_patterns(".*", "__pycache__"))
+    assets.copy_sources(checkout)
+    shutil.copy(assets.REPOSITORY / ".gitignore", checkout)  # It names the built pages.
     if source == "wheel":
         assets.pip("wheel", *offline, "--no-deps", "--wheel-dir", tmp_path, checkout)
         requirement = next(tmp_path.glob("*.whl"))
@@ -73,11 +87,14 @@ def test_the_installed_package_runs_the_example(server, tmp_path, source):
         *server.flags,
         "--",
         python,
+        "-c",
+        EXAMPLE_AND_CONSOLE,
         EXAMPLES / "hello.py",
         program=[python.with_name("e2b-compat")],
         cwd=tmp_path,
     )
     assert result.returncode == 0 and "HELLO FROM A MICROVM" in result.stdout, result.stderr
+    assert result.stdout.endswith("['css', 'js', 'svg']\n")
     assert "Stopped" in result.stderr and "e2b-compat:" not in result.stdout
     assert not server.store.is_mount()
 

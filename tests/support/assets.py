@@ -5,8 +5,10 @@ import io
 import logging
 import os
 import re
+import shutil
 import subprocess
 import sys
+import tempfile
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -106,6 +108,33 @@ def npm_packages(name, packages):
     return cached(CACHE, name, content_key(*packages), f"Fetching {' '.join(packages)}", build)
 
 
+def npm_variables(trust):
+    """What makes npm in a chroot fetch from where this machine's does."""
+    registry = subprocess.check_output(["npm", "config", "get", "registry"], text=True).strip()
+    return {"npm_config_registry": registry, "NODE_EXTRA_CA_CERTS": trust}
+
+
+def console_packages():
+    """An npm cache with all that the build of the console's pages needs."""
+    files = [REPOSITORY / "console" / name for name in ("package.json", "package-lock.json")]
+
+    def build(product):
+        with tempfile.TemporaryDirectory() as project:
+            for each in files:
+                shutil.copy(each, project)
+            install = ["npm", "ci", "--omit=dev", "--ignore-scripts", "--no-audit", "--cache"]
+            subprocess.run([*install, product], cwd=project, check=True, stdout=subprocess.DEVNULL)
+
+    key = content_key(*map(Path.read_bytes, files))
+    return cached(CACHE, "test-console-packages", key, "Fetching the console's libraries", build)
+
+
+def copy_sources(directory):
+    """Copy what a fresh clone has, apart from the files whose names begin with a dot."""
+    unwanted = shutil.ignore_patterns(".*", "__pycache__", "node_modules", "static")
+    shutil.copytree(REPOSITORY, directory, ignore=unwanted)
+
+
 def npm_client():
     return npm_packages("test-npm", NPM_CLIENT)
 
@@ -166,6 +195,7 @@ def fetch_clients():
     newest_pip()
     npm_client()
     browser_tools()
+    console_packages()
     for package in OLD_NPM_CLIENTS:
         old_npm_client(package)
     for requirements in OLD_CLIENTS:

@@ -69,18 +69,20 @@ def fresh_system():
         write_files(tree, FILES)
         copy_clone(tree)
         pip = {**package_tools.pip_variables(), "PIP_CERT": "/run/host-ca.pem"}
-        recipes._run_inside(tree, ["sh", "-ec", FETCH], pip)
-        write_files(
-            tree, {"etc/pip.conf": "[global]\nno-index=yes\nfind-links=/var/cache/wheels\n"}
-        )
+        npm = assets.npm_variables(pip["PIP_CERT"]) | {"npm_config_cache": "/var/cache/npm"}
+        recipes._run_inside(tree, ["sh", "-ec", FETCH], pip | npm)
+        offline = {
+            "etc/pip.conf": "[global]\nno-index=yes\nfind-links=/var/cache/wheels\n",
+            "root/.npmrc": "offline=true\ncache=/var/cache/npm\n",
+        }
+        write_files(tree, offline)
         for name in ("vmlinuz", "initrd.img"):
             shutil.copy(next(tree.glob(f"boot/{name}-*")), product / name)
         debian.make_disk(tree, product / "disk", SIZE_MIB)
         shutil.rmtree(tree)
 
-    inputs = [
-        (assets.REPOSITORY / name).read_bytes() for name in ("scripts/setup", "requirements.lock")
-    ]
+    names = "scripts/setup", "requirements.lock", "console/package-lock.json"
+    inputs = [(assets.REPOSITORY / name).read_bytes() for name in names]
     key = content_key(PACKAGES, FETCH, repr(FILES), *inputs)
     return cached(assets.CACHE, "test-host", key, "Making a Debian 12 host", build)
 
@@ -112,8 +114,7 @@ def make_installed_disk(disk):
 
 
 def copy_clone(tree):
-    unwanted = shutil.ignore_patterns(".*", "__pycache__")
-    shutil.copytree(assets.REPOSITORY, tree / CLONE.lstrip("/"), ignore=unwanted)
+    assets.copy_sources(tree / CLONE.lstrip("/"))
 
 
 def write_files(tree, files):

@@ -19,7 +19,9 @@ from e2b_compat.cluster.shared.teams import SharedTeams
 from e2b_compat.cluster.shared.webhook_store import SharedWebhookStore
 from e2b_compat.cluster.shared.webhooks import SharedWebhooks
 from e2b_compat.services.bundle import Services
+from e2b_compat.services.failed_creates import FailedCreates
 from e2b_compat.services.history_settings import HistorySettings
+from e2b_compat.services.sign_ins import SignIns
 from engine import EngineApi, EngineError, Tasks
 from engine.cluster import Keyring, Postgres
 
@@ -50,12 +52,15 @@ async def open_services(
     couriers = Couriers(database, api, store, tasks)
     mirror.loaders += credentials.load, teams.load, webhooks.load, gaps.forget_deleted_teams
     metrics = SharedMetrics(api, gaps, teams, mirror)
+    failed_creates = FailedCreates(sql, tasks)
     services = Services(
         *(api, credentials, sql, domain, teams, gaps, metrics, published.follow, tasks),
         history=history,
         webhooks=webhooks,
         refresh=mirror.refresh,
         shared_creates=creates,
+        sign_ins=SignIns(sql),
+        failed_creates=failed_creates,
     )
 
     def repeat(what: str, *steps: _Work, ticks: float = 1) -> None:
@@ -78,7 +83,9 @@ async def open_services(
         await tasks.drain()
         await tasks.stop_loops()
         last_steps = creates.settle, couriers.hand_over, gaps.save, credentials.save_uses
-        await asyncio.gather(*map(_try, (*last_steps, services.notes.flush)))
+        await asyncio.gather(
+            *map(_try, (*last_steps, failed_creates.try_to_save, services.notes.flush))
+        )
         await tasks.drain()
 
 

@@ -1,5 +1,6 @@
 """The API layer's tables. `teams` belongs to the engine's records, since nodes read it."""
 
+from e2b_compat.services import console_tables
 from engine.cluster import Postgres
 
 TOKEN_KEY, PUBLISHED_KEY = "api/token.key", "api/published.key"  # Their names in the keyring.
@@ -60,3 +61,4 @@ _MIGRATIONS = (
 async def migrate_api(database: Postgres) -> None:
     """The engine's records must have been migrated first."""
     await database.migrate("api", _MIGRATIONS)
+    await database.migrate("console", console_tables.MIGRATIONS)

@@ -14,7 +14,7 @@ from engine.host import package_tools, tools
 from engine.host.architecture import architecture
 from engine.vm.images import debian
 from engine.vm.images.cache import cached, content_key
-from tests.support.assets import CACHE, REPOSITORY
+from tests.support.assets import CACHE, REPOSITORY, npm_variables
 
 CONTAINERFILE = REPOSITORY / "deploy/Containerfile"
 NAME, PAUSE = "localhost/e2b-compat", "localhost/pause:1"
@@ -42,7 +42,7 @@ def context(source):
     rules = Path(f"{CONTAINERFILE}.dockerignore").read_text().split()
     kept = [REPOSITORY / each[1:] for each in rules if each.startswith("!")]
     files = [path for each in kept for path in (each, *each.rglob("*")) if path.is_file()]
-    files = [path for path in files if "__pycache__" not in path.parts]
+    files = [path for path in files if not {"__pycache__", "node_modules"} & set(path.parts)]
     return sorted(path for path in files if path.is_relative_to(REPOSITORY / source))
 
 
@@ -65,6 +65,7 @@ def run_step(below, copies, command, variables, product):
     lower = ":".join(str(layer / "tree") for layer in reversed(below))
     trust = package_tools.pip_trust() or ssl.get_default_verify_paths().cafile
     variables = variables | package_tools.pip_variables() | {"PIP_CERT": "/run/trust.pem"}
+    variables |= npm_variables("/run/trust.pem")
     script = ["sh", "-ec", f'cd "$0"{IN_CHROOT}', product, lower, trust, command]
     tools.run_contained(script, variables)
     pack(product)
@@ -88,7 +89,7 @@ def pack(product):
 
 
 def build():
-    """Return the layers' directories and the image's settings. Only the last needs no network."""
+    """Return the layers' directories and the image's settings."""
     layers, copies, settings = [], {}, {}
     variables = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin"}
 

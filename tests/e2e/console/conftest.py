@@ -1,0 +1,29 @@
+import pytest
+
+from tests.support.clients import operate
+from tests.support.console import Client, chromium, console_page, follow_link
+
+
+@pytest.fixture(scope="package")
+def browser(workspace):
+    """It starts once the worker has its own network namespace, and ends before any async test."""
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser, server):
+    with console_page(browser, server.domain) as page:
+        yield page
+
+
+@pytest.fixture
+def operator(page, server):
+    follow_link(page, operate(server, "console").strip())
+    return page
+
+
+@pytest.fixture
+def client(server):
+    with Client(server.domain) as client:
+        yield client
