@@ -64,6 +64,7 @@ ROWS = {
     "records_start": Row(records.start, 1.5),
     "records_filter": Row(records.filtered_list, 1.5),
     "records_metrics": Row(records.metrics, 1.5),
+    "records_console": Row(records.console_list, 1.5),
     "records_create": Row(records.create, 1.5),
     "history": Row(history.page, 1.5),
     "history_command_cpu": Row(history.command_cpu, 1.1),

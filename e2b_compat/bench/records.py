@@ -1,17 +1,20 @@
 """Rows that compare a server that has 100,000 paused sandboxes with one that has 1,000.
 
-One run measures all five. The server takes turns on two databases, and starts afresh at each turn.
+One run measures all six. The server takes turns on two databases, and starts afresh at each turn.
 """
 
 import collections
 import contextlib
 import functools
+import json
 import secrets
 import shutil
 import statistics
 import time
 from collections.abc import Callable
+from http.client import HTTPConnection
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import engine
 from e2b_compat.bench.rig import Rig, Timings, cpu_for_each, timed
@@ -21,6 +24,7 @@ ROUNDS = 5
 _TEAM = "crowded"
 _REQUESTS, _CREATES = 40, 4
 _FILTERS = {"state": "state=running", "metadata": "metadata=app%3Dbench%26number%3D7"}
+_CONSOLE_VIEWS = ("state=live", "state=all&q=number%3D7")
 _QUIET_S, _QUIET_SHARE = 0.3, 0.1
 _Figures = dict[str, list[float]]
 
@@ -39,6 +43,10 @@ def filtered_list(rig: Rig) -> Timings:
 
 def metrics(rig: Rig) -> Timings:
     return _row(rig, "metrics")
+
+
+def console_list(rig: Rig) -> Timings:
+    return _row(rig, "console")
 
 
 def create(rig: Rig) -> Timings:
@@ -101,9 +109,24 @@ def _one_turn(rig: Rig) -> dict[str, float]:
         found["filter"] = sum(found[f"by_{name}"] for name in _FILTERS)
         scraping = functools.partial(request, "/metrics", {"Authorization": f"Bearer {token}"})
         found["metrics"] = cpu_for(scraping, _REQUESTS)
+        browser = _sign_in(rig, connection)
+        views = (f"/api/console/sandboxes?{query}" for query in _CONSOLE_VIEWS)
+        looks = (functools.partial(request, path, browser) for path in views)
+        found["console"] = sum(cpu_for(look, _REQUESTS) for look in looks)
     found["create"] = cpu_for(lambda: _create_and_kill(rig), _CREATES)
     found["memory"] = rig.resident_mib()
     return found
+
+
+def _sign_in(rig: Rig, connection: HTTPConnection) -> dict[str, str]:
+    """Return the headers of the operator's browser."""
+    link = rig.client.call("POST", "/operator/console-links", rig.client.operator_key)[0]["url"]
+    host, token = urlsplit(link).netloc, urlsplit(link).fragment
+    headers = {"Host": host, "Origin": f"https://{host}"}
+    connection.request("POST", "/api/session", json.dumps({"link": token}), headers)
+    with connection.getresponse() as response:
+        response.read()
+        return headers | {"Cookie": response.headers["set-cookie"].partition(";")[0]}
 
 
 def _create_and_kill(rig: Rig) -> None:

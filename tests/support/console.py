@@ -82,7 +82,7 @@ def type_command(page, command, output):
     """Run a command in the open terminal. It must not itself hold the text of its output."""
     expect(page.get_by_text("Connected", exact=True)).to_be_visible()
     page.locator(".xterm").click()
-    page.keyboard.insert_text(command)
+    page.keyboard.type(command)
     page.keyboard.press("Enter")
     expect(page.locator(".xterm-rows")).to_contain_text(output)
 

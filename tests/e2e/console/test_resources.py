@@ -86,6 +86,14 @@ def test_a_secret_is_only_written_and_a_webhook_shows_its_deliveries(server, int
     expect(page.get_by_text("No webhooks")).to_be_visible()
 
 
+@pytest.fixture
+def no_lab_afterwards(server):
+    yield
+    operator = {"X-API-Key": server.operator_key}
+    server.request("DELETE", "/operator/teams/lab?force=true", headers=operator)
+
+
+@pytest.mark.usefixtures("no_lab_afterwards")
 def test_the_operator_runs_teams_and_keys_and_sees_use_usage_and_problems(server, operator):
     page = operator
     link(page, "Teams").click()
@@ -103,7 +111,7 @@ def test_the_operator_runs_teams_and_keys_and_sees_use_usage_and_problems(server
         assert reply.is_client_error
 
     link(page, "Problems").click()
-    expect(page.get_by_role("row")).to_contain_text(["Reason", "invalid", "absent", "limit"])
+    expect(page.get_by_role("row")).to_contain_text(["Reason", "invalid", "absent", "maximum"])
     assert CANARY not in page.content()
     link(page, "Gaps").click()
     expect(row(page, "absent")).to_contain_text("missing template")

@@ -165,7 +165,7 @@ def test_files_are_browsed_previewed_uploaded_and_downloaded_and_ports_are_links
         link(page, "Download a b&c.bin").click()
     assert downloading.value.suggested_filename == "a b&c.bin"
     assert downloading.value.path().read_bytes() == large
-    page.goto("?file=/dev/zero")
+    page.goto(f"/sandboxes/{sandbox.sandbox_id}/files?file=/dev/zero")
     expect(page.get_by_text("This file has no preview")).to_be_visible()
 
     eventually(lambda: listening(sandbox, 8000), 60)
