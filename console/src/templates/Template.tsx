@@ -98,11 +98,8 @@ export function TemplatePage({ id }: { id: string }) {
 function Tags({ team, template }: { team: string; template: Template }) {
   const name = nameOf(template);
   const askToRemove = (tag: string) =>
-    askFirst(
-      `Remove the tag ${tag}?`,
-      "A build that is left with no tag is deleted.",
-      "Remove",
-      () => call("DELETE", url("/templates/tags", { team }), { name, tags: [tag] }),
+    askFirst(`Remove the tag ${tag}?`, "No new sandbox can start from this tag.", "Remove", () =>
+      call("DELETE", url("/templates/tags", { team }), { name, tags: [tag] }),
     );
   return (
     <Section title="Tags">
