@@ -1,6 +1,6 @@
 """The console's ways into a guest, on each VMM."""
 
-from tests.support.console import Client, read_until
+from tests.support.console_client import Client, read_until
 
 
 def test_the_console_has_a_terminal_files_and_ports(server, sandbox):

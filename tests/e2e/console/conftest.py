@@ -1,7 +1,8 @@
 import pytest
 
 from tests.support.clients import operate
-from tests.support.console import Client, chromium, console_page, follow_link
+from tests.support.console import chromium, console_page, follow_link
+from tests.support.console_client import Client
 
 
 @pytest.fixture(scope="package")

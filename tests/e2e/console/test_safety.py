@@ -14,15 +14,14 @@ from e2b_compat.control.routes import OPERATOR_ROUTES
 from e2b_compat.services.credentials import key_id
 from tests.support.clients import operate
 from tests.support.console import (
-    Client,
     button,
     follow_link,
     link,
-    read_until,
     row,
     sign_in,
     type_command,
 )
+from tests.support.console_client import Client, read_until
 from tests.support.guest import listening, sh
 from tests.support.waiting import eventually
 
