@@ -17,7 +17,7 @@ from engine import cluster
 
 _CONNECTIONS = 4
 _SET_ASIDE = "before-join"
-_UNUSED = ("sandboxes.*", "history.db*", "api/api.*", "api/webhooks.*")
+_UNUSED = ("sandboxes.*", "history.db*", "api/api.*", "api/webhooks.*", "api/console.*")
 _log = logging.getLogger(__name__)
 
 

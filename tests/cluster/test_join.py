@@ -129,7 +129,7 @@ def test_a_machine_joins_with_all_that_it_has(machine, internet):
     objects = cluster.objects()
     assert "Joined" in join(server, cluster) and cluster.objects() == objects
     assert {each.name for each in server.data.glob("before-join/*.db")} == {
-        *("sandboxes.db", "history.db", "api.db", "webhooks.db")
+        *("sandboxes.db", "history.db", "api.db", "webhooks.db", "console.db")
     }
     sizes = uploads_mib(cluster, "SELECT checkpoint_id FROM sandboxes")
     named = "SELECT unnest(checkpoints) FROM catalog WHERE kind = 'templates' AND name IS NULL"

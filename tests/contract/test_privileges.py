@@ -13,6 +13,8 @@ from tests.support.waiting import PATIENCE, eventually
 
 MIB = 2**20
 
+DATABASES = ("/.home/api.db", "/.home/webhooks.db", "/.home/console.db")
+
 
 def status(pid):
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
@@ -53,7 +55,7 @@ def test_the_process_that_accepts_connections_has_no_rights_and_sees_only_its_ow
     for link in Path(f"/proc/{api}/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):
             name = str(link.readlink())
-            own = name.startswith(("/.home/api.db", "/.home/webhooks.db")) or link.samefile(view)
+            own = name.startswith(DATABASES) or link.samefile(view)
             assert own or name in (os.devnull, str(server.log)) or not name.startswith("/")
     # Even outside its namespace, its uid opens nothing else in the data directory.
     private = [server.data / name for name in ("secrets.key", "store.key", "sandboxes.db", "store")]
