@@ -128,7 +128,6 @@ class Census(NamedTuple):
     stalled: int
     memory_mib: int
     unfinished_builds: int
-    vcpus: int = 0
 
 
 class EngineApi(Protocol):
@@ -362,6 +361,8 @@ class EngineApi(Protocol):
         """Delete all that a suspended owner has, apart from the record of its usage."""
 
     async def census(self, owners: list[Owner]) -> dict[str, Census]: ...
+
+    async def vcpus_in_use(self, owner: Owner) -> int: ...
 
     async def disk_use(self, owner: Owner) -> DiskUse: ...
 

@@ -425,10 +425,13 @@ class LocalEngine(Engine):
                 stalled=sum(bool(each.stall) for each in sandboxes),
                 memory_mib=sum(each.record.shape.memory_mib for each in sandboxes),
                 unfinished_builds=self.builds.count_unfinished(owner),
-                vcpus=sum(each.record.shape.vcpus for each in sandboxes),
             )
             for owner, sandboxes in unpaused.items()
         }
+
+    async def vcpus_in_use(self, owner: str) -> int:
+        records = (each.record for each in self._index.by_id.values())
+        return sum(each.shape.vcpus for each in records if each.owner == owner)
 
     async def disk_use(self, owner: str) -> DiskUse:
         return await self.quotas.disk_use(owner)

@@ -113,11 +113,10 @@ class ClusterEngine(SandboxCalls, BuildCalls):
 
     async def census(self, owners: list[str]) -> dict[str, Census]:
         rows = await self._database.rows(
-            """SELECT name, running.count, coalesce(running.mib, 0), coalesce(running.vcpus, 0),
+            """SELECT name, running.count, coalesce(running.sum, 0),
                 (SELECT coalesce(sum(paused), 0)::bigint FROM totals WHERE owner = name),
                 (SELECT count(*) FROM jobs WHERE owner = name AND NOT finished)
-            FROM unnest($1::text[]) AS name, LATERAL (
-                SELECT count(*), sum(memory_mib) AS mib, sum(vcpus) AS vcpus
+            FROM unnest($1::text[]) AS name, LATERAL (SELECT count(*), sum(memory_mib)
                 FROM sandboxes WHERE owner = name AND state <> 'paused') AS running""",
             owners,
         )
@@ -126,9 +125,13 @@ class ClusterEngine(SandboxCalls, BuildCalls):
             owner for each in reports for owner, _ in each.stalls.values()
         )
         return {
-            owner: Census(running, paused, stalled[owner], memory_mib, builds, vcpus)
-            for owner, running, memory_mib, vcpus, paused, builds in rows
+            owner: Census(running, paused, stalled[owner], memory_mib, builds)
+            for owner, running, memory_mib, paused, builds in rows
         }
+
+    async def vcpus_in_use(self, owner: str) -> int:
+        query = "SELECT sum(vcpus) FROM sandboxes WHERE owner = $1 AND state <> 'paused'"
+        return int(await self._database.value(query, owner) or 0)
 
     async def disk_use(self, owner: str) -> DiskUse:
         nodes = self._roster.serving()
