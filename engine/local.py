@@ -429,9 +429,12 @@ class LocalEngine(Engine):
             for owner, sandboxes in unpaused.items()
         }
 
-    async def vcpus_in_use(self, owner: str) -> int:
-        records = (each.record for each in self._index.by_id.values())
-        return sum(each.shape.vcpus for each in records if each.owner == owner)
+    async def vcpus_in_use(self, owners: list[str]) -> dict[str, int]:
+        vcpus = dict.fromkeys(owners, 0)
+        for sandbox in self._index.by_id.values():
+            if sandbox.record.owner in vcpus:
+                vcpus[sandbox.record.owner] += sandbox.record.shape.vcpus
+        return vcpus
 
     async def disk_use(self, owner: str) -> DiskUse:
         return await self.quotas.disk_use(owner)

@@ -20,9 +20,11 @@ def teams_in_view(call: Call) -> list[str]:
 
 async def teams(call: Call) -> Response:
     views = {name: team_view(call, name) for name in teams_in_view(call)}
+    vcpus = await call.engine.vcpus_in_use(list(views))
     for name, census in (await call.engine.census(list(views))).items():
-        disk, vcpus = await call.engine.disk_use(name), await call.engine.vcpus_in_use(name)
-        views[name] |= census._asdict() | {"disk_mib": disk.saved + disk.running, "vcpus": vcpus}
+        disk = await call.engine.disk_use(name)
+        views[name] |= census._asdict()
+        views[name] |= {"disk_mib": disk.saved + disk.running, "vcpus": vcpus[name]}
     return JsonResponse(list(views.values()))
 
 

@@ -101,7 +101,7 @@ async def test_a_sandbox_lives_by_its_id_and_events_report_each_change(api):
     assert await listed(api, paused=True) == [name]
     running, paused, _, _, _ = (await api.census(["a"]))["a"]
     assert (running, paused) == (1, 1) and (await api.disk_use("a")).saved > 0
-    assert [await api.vcpus_in_use(owner) for owner in "ab"] == [child.shape.vcpus, 0]
+    assert await api.vcpus_in_use(["a", "b"]) == {"a": child.shape.vcpus, "b": 0}
     await api.roll_back("a", name, "kept")
     assert [(await api.connect("a", name, 600)).resumed for _ in range(2)] == [True, False]
     assert not await api.kill_if_paused("a", name, 2**33)

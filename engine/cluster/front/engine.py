@@ -129,9 +129,13 @@ class ClusterEngine(SandboxCalls, BuildCalls):
             for owner, running, memory_mib, paused, builds in rows
         }
 
-    async def vcpus_in_use(self, owner: str) -> int:
-        query = "SELECT sum(vcpus) FROM sandboxes WHERE owner = $1 AND state <> 'paused'"
-        return int(await self._database.value(query, owner) or 0)
+    async def vcpus_in_use(self, owners: list[str]) -> dict[str, int]:
+        rows = await self._database.rows(
+            """SELECT owner, sum(vcpus) FROM sandboxes
+            WHERE owner = ANY($1::text[]) AND state <> 'paused' GROUP BY owner""",
+            owners,
+        )
+        return dict.fromkeys(owners, 0) | {row["owner"]: row["sum"] for row in rows}
 
     async def disk_use(self, owner: str) -> DiskUse:
         nodes = self._roster.serving()
