@@ -55,9 +55,10 @@ class OutputFilter:
             f"{'ip6' if ':' in each else 'ip'} daddr {each} meta l4proto {{ tcp, udp }} th dport 53"
             for each in site.resolvers
         ]
-        opened += [
-            f"ip daddr {network} tcp dport {port or '1-65535'}" for network, port in site.exceptions
-        ]
+        for network, port in site.exceptions:
+            ports = port or "1-65535"
+            opened += [f"ip daddr {network} {kind} dport {ports}" for kind in ("tcp", "udp")]
+            opened += [] if port else [f"ip daddr {network} icmp type echo-request"]
         opened += [
             f"ip daddr {each} tcp dport {{ 80, 443 }}"
             for found in site.mirrors.values()
@@ -67,7 +68,7 @@ class OutputFilter:
         closed += [f"ip daddr {network}" for network in (*RESERVED, *site.blocked)]
         rules = "\n".join(
             [
-                *(f"ip daddr {address} tcp dport {port} reject" for address, port in site.closed),
+                *(f"ip daddr {address} th dport {port} reject" for address, port in site.closed),
                 *(f"{each} accept" for each in opened),
                 *(f"{each} reject" for each in closed),
             ]

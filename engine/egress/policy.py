@@ -66,6 +66,10 @@ class Policy:
             return verdict._replace(mode=Mode.INTERCEPT, resolve=resolve)
         return verdict
 
+    def judge_datagram(self, address: str, port: int) -> Verdict:
+        """Judge UDP, or a ping as port 0. Neither presents a name, so no name allows them."""
+        return self._by_address(address, port)
+
     def vet(self, address: str, port: int, name: str) -> Verdict:
         """Judge an address that the gateway found for a name that it has judged already."""
         mirror = address in self.site.mirrors.get(name, ())

@@ -8,8 +8,8 @@ from engine.vm.images.cache import cached
 from tests.support.assets import CACHE, REPOSITORY
 
 FORMAT_1, FORMAT_2, FORMAT_3 = "9ca8b96", "710eae8", "67415a0"
-FIRST_CLUSTER, BEFORE_CONSOLE = "8856349", "6a13040"
-RELEASES = (FORMAT_1, FORMAT_2, FORMAT_3, FIRST_CLUSTER, BEFORE_CONSOLE)
+FIRST_CLUSTER, BEFORE_CONSOLE, BEFORE_HTTP2 = "8856349", "6a13040", "83f1d5d"
+RELEASES = (FORMAT_1, FORMAT_2, FORMAT_3, FIRST_CLUSTER, BEFORE_CONSOLE, BEFORE_HTTP2)
 _BUILD_IMAGES = """
 import pathlib, engine
 from e2b_compat.built_ins import load_recipe
