@@ -53,7 +53,7 @@ from engine.history.events import EventQuery, SandboxHistory
 from engine.history.filling import add_made_up_events
 from engine.history.metering import Activity, Period, Totals
 from engine.host import confinement, hardware
-from engine.host.network import isolate
+from engine.host.network import NetworkNamespace, isolate
 from engine.local import Engine, LocalEngine
 from engine.node_api import LINK_PATH, NodeApi
 from engine.records import (
@@ -94,7 +94,7 @@ from engine.sandboxes.service import Spawns
 from engine.sandboxes.transitions import LAST_WORDS
 from engine.store.database import Database
 from engine.store.directory import DirectoryInUse, claim_directory, is_of_node, raise_format
-from engine.store.files import read_or_make_key, sync, write_durably
+from engine.store.files import data_ranges, read_or_make_key, sync, write_durably
 from engine.store.manifest import Checkpoint
 from engine.store.repository import SandboxQuery
 from engine.store.schema import as_json
@@ -185,6 +185,7 @@ __all__ = [
     "LogEntry",
     "LogQuery",
     "Missed",
+    "NetworkNamespace",
     "NodeApi",
     "NotFound",
     "Note",
@@ -244,6 +245,7 @@ __all__ = [
     "choose_backend",
     "claim_directory",
     "confinement",
+    "data_ranges",
     "end_to_end",
     "end_when_silent",
     "explained",

@@ -6,21 +6,28 @@ from engine.host import netfilter, tools
 from envd.wire import GUEST_ADDRESS, HOST_ADDRESS, PORT
 
 CATCH_ALL_PORT = 1
+UDP_PACKETS_PER_S = 10_000
 # Every address is local in the namespace, so what passes here ends at a socket and goes no further.
-# There is no connection tracking, whose tables the whole host would share.
+# There is no connection tracking, whose tables the whole host would share. Only UDP and ICMP may
+# come in fragments.
 NAMESPACE_RULES = f"""
 table inet sandbox {{
     chain screen {{
         type filter hook prerouting priority -450; policy drop;
         ip saddr {GUEST_ADDRESS} ip frag-off & 0x3fff == 0 accept
+        ip saddr {GUEST_ADDRESS} ip protocol udp accept
+        ip saddr {GUEST_ADDRESS} ip protocol icmp accept
     }}
     chain divert {{
         type filter hook prerouting priority -150; policy drop;
         tcp flags & (syn | ack) != syn accept
+        udp dport != 53 limit rate over {UDP_PACKETS_PER_S}/second burst 2000 packets drop
+        udp dport != 53 tproxy ip to {HOST_ADDRESS}:{CATCH_ALL_PORT} accept
         limit rate over 1000/second burst 2000 packets drop
         meta l4proto tcp tproxy ip to {HOST_ADDRESS}:{CATCH_ALL_PORT} accept
         meta l4proto tcp reject with tcp reset
         udp dport 53 accept
+        icmp type echo-request accept
         reject with icmpx admin-prohibited
     }}
     chain forward {{

@@ -21,6 +21,9 @@ GUEST_MAC = "02:fc:00:00:00:05"
 _HOST_MAC = "02:fc:00:00:00:06"
 
 IP_PKTINFO = 8
+_IP_RECVORIGDSTADDR, _SO_RCVBUFFORCE = 20, 33
+_SOL_RAW, _ICMP_FILTER = 255, 1
+_UDP_BACKLOG_BYTES = 512 * 1024
 
 _THIS_THREAD = "/proc/thread-self/ns/net"
 _TUNSETIFF, _TUNSETPERSIST, _TUNSETOWNER = 0x400454CA, 0x400454CB, 0x400454CC
@@ -29,6 +32,9 @@ _SYSCTLS = {
     "ipv6/conf/default/disable_ipv6": "1",
     "ipv4/ip_forward": "0",
     "ipv4/icmp_ratelimit": "0",
+    "ipv4/icmp_echo_ignore_all": "1",  # The gateway answers pings.
+    "ipv4/ipfrag_low_thresh": "196608",
+    "ipv4/ipfrag_high_thresh": "262144",  # Fragments are charged to no cgroup.
     # Neighbour tables are the whole host's.
     "ipv4/conf/all/arp_ignore": "2",
 }
@@ -58,6 +64,17 @@ class NetworkNamespace:
             return cls(os.open(_THIS_THREAD, os.O_RDONLY))
 
     @classmethod
+    def empty(cls) -> "NetworkNamespace":
+        with _returning_home():
+            syscalls.unshare_network()
+            return cls(os.open(_THIS_THREAD, os.O_RDONLY))
+
+    @property
+    def path(self) -> str:
+        """What another program can open it by."""
+        return f"/proc/{os.getpid()}/fd/{self._fd}"
+
+    @classmethod
     def of_process(cls, pid: int) -> "NetworkNamespace":
         return cls(os.open(f"/proc/{pid}/ns/net", os.O_RDONLY))
 
@@ -84,13 +101,31 @@ class NetworkNamespace:
             tcp, udp = socket.socket(), socket.socket(type=socket.SOCK_DGRAM)
         with tcp, udp:
             for sock in (tcp, udp):
-                sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                sock.setsockopt(socket.IPPROTO_IP, socket.IP_TRANSPARENT, 1)
+                _make_transparent(sock)
             udp.setsockopt(socket.IPPROTO_IP, IP_PKTINFO, 1)
             udp.bind(("0.0.0.0", 53))
             tcp.bind((HOST_ADDRESS, firewall.CATCH_ALL_PORT))
             tcp.listen(256)
             yield [tcp, udp]
+
+    @contextlib.contextmanager
+    def gateway_sockets(self) -> Iterator[list[socket.socket]]:
+        """Yield the `listeners`, a socket for all other UDP, and raw sockets for UDP and ICMP."""
+        with contextlib.ExitStack() as stack:
+            listeners = stack.enter_context(self.listeners())
+            with self.entered():
+                udp = stack.enter_context(socket.socket(type=socket.SOCK_DGRAM))
+                raw_udp, raw_icmp = (
+                    stack.enter_context(socket.socket(type=socket.SOCK_RAW, proto=protocol))
+                    for protocol in (socket.IPPROTO_UDP, socket.IPPROTO_ICMP)
+                )
+            for sock in (udp, raw_udp, raw_icmp):
+                _make_transparent(sock)
+            udp.setsockopt(socket.IPPROTO_IP, _IP_RECVORIGDSTADDR, 1)
+            udp.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _UDP_BACKLOG_BYTES)
+            udp.bind((HOST_ADDRESS, firewall.CATCH_ALL_PORT))
+            raw_udp.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 0)  # It only sends.
+            yield [*listeners, udp, raw_udp, raw_icmp]
 
     def open_tap(self) -> io.FileIO:
         with self.entered():
@@ -108,6 +143,22 @@ def isolate(address: str) -> None:
 
     syscalls.unshare_network()
     netlink.configure_loopback(address)
+
+
+def ping_socket(uid: int) -> socket.socket:
+    """Return a raw ICMP socket that gets only echo replies, and that nftables takes for `uid`'s.
+
+    The unprivileged kind of socket would need a change to the host's settings.
+    """
+    with syscalls.as_file_owner(uid):
+        sock = socket.socket(type=socket.SOCK_RAW, proto=socket.IPPROTO_ICMP)
+    sock.setsockopt(_SOL_RAW, _ICMP_FILTER, ~1)
+    return sock
+
+
+def _make_transparent(sock: socket.socket) -> None:
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    sock.setsockopt(socket.IPPROTO_IP, socket.IP_TRANSPARENT, 1)
 
 
 @contextlib.contextmanager

@@ -1,10 +1,12 @@
 """System calls that Python 3.11 does not wrap."""
 
+import contextlib
 import ctypes
 import fcntl
 import os
 import signal
 import struct
+from collections.abc import Iterator
 from pathlib import Path
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -43,6 +45,16 @@ def replace_root(directory: str) -> None:
     _check(_libc.pivot_root(b".", b"."))
     _check(_libc.umount2(b".", _MNT_DETACH))
     os.chdir("/")
+
+
+@contextlib.contextmanager
+def as_file_owner(uid: int) -> Iterator[None]:
+    """Make the files and sockets that this thread opens in the block belong to `uid`."""
+    before = _libc.setfsuid(uid)
+    try:
+        yield
+    finally:
+        _libc.setfsuid(before)
 
 
 def _prctl(option: int, value: int) -> int:

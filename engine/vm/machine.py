@@ -174,6 +174,10 @@ class Machine:
         """Open the sockets that receive the guest's TCP connections and its DNS queries."""
         return self._enclosure.network.listeners()
 
+    def gateway_sockets(self) -> contextlib.AbstractContextManager[list[socket.socket]]:
+        """Open the `listeners`, and the sockets for the guest's other UDP and its pings."""
+        return self._enclosure.network.gateway_sockets()
+
     def cpu_seconds(self) -> float:
         return self._enclosure.cgroup.cpu_seconds()
 

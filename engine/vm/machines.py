@@ -271,7 +271,7 @@ class Machines:
             _log.error("VM %s keeps its old limits of throughput: %s", machine.id, error)
 
     async def connect(self, machine: Machine, tenancy: Tenancy) -> None:
-        await self._gateway.attach(machine.id, tenancy, machine.listeners)
+        await self._gateway.attach(machine.id, tenancy, machine.gateway_sockets)
 
     async def apply_policy(self, machine: Machine) -> None:
         await self._gateway.update(machine.id)

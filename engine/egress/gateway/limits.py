@@ -1,7 +1,14 @@
 """Caps that keep one sandbox from using up the gateway."""
 
 import asyncio
+import resource
 import time
+from typing import ClassVar
+
+PACKETS_PER_S = 10_000
+MAX_OPEN_STREAMS = 2000
+_MAX_EXTRA_CONNECTIONS = 256
+_ASSURED_SOCKETS = 4
 
 
 class Bucket:
@@ -9,14 +16,19 @@ class Bucket:
         self._rate, self._burst = per_second, burst
         self._tokens, self._time = burst, time.monotonic()
 
-    def take(self) -> bool:
+    def has_any(self) -> bool:
         now = time.monotonic()
         self._tokens = min(self._burst, self._tokens + (now - self._time) * self._rate)
         self._time = now
-        if self._tokens < 1:
-            return False
-        self._tokens -= 1
-        return True
+        return self._tokens >= 1
+
+    def spend(self, tokens: float) -> None:
+        self._tokens -= tokens
+
+    def take(self) -> bool:
+        if found := self.has_any():
+            self.spend(1)
+        return found
 
     async def wait(self) -> None:
         while not self.take():
@@ -40,3 +52,50 @@ class NameBudget:
         if len(self._names) < self._most:
             self._names.add(name)
         return name in self._names
+
+
+class CpuShare:
+    """Lets the blocks that it guards take a share of one CPU. Never await in such a block."""
+
+    def __init__(self, share: float) -> None:
+        self._milliseconds = Bucket(1000 * share, 1000 * share)
+        self._began = 0.0
+
+    async def __aenter__(self) -> None:
+        while not self._milliseconds.has_any():
+            await asyncio.sleep(0.02)
+        self._began = time.thread_time()
+
+    async def __aexit__(self, *_: object) -> None:
+        self._milliseconds.spend(1000 * (time.thread_time() - self._began))
+
+
+class Allowance:
+    """Caps one sandbox's sockets of a kind. All of them share a quarter of the descriptors."""
+
+    _all: ClassVar[int] = 0
+
+    def __init__(self, most: int) -> None:
+        self._most, self._held = most, 0
+
+    def claim(self) -> bool:
+        crowded = Allowance._all > resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
+        if self._held >= (_ASSURED_SOCKETS if crowded else self._most):
+            return False
+        self._held += 1
+        Allowance._all += 1
+        return True
+
+    def release(self) -> None:
+        self._held -= 1
+        Allowance._all -= 1
+
+
+class Shares:
+    """What all the HTTP/2 connections of one sandbox may use together."""
+
+    def __init__(self) -> None:
+        self.parsing = CpuShare(0.25)
+        self.resets = Bucket(100, 500)
+        self.extra_connections = Allowance(_MAX_EXTRA_CONNECTIONS)
+        self.open_streams = 0

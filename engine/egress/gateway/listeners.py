@@ -1,4 +1,4 @@
-"""One sandbox's two sockets, and everything that has come in through them."""
+"""One sandbox's sockets, and everything that has come in through them."""
 
 import asyncio
 import contextlib
@@ -11,6 +11,7 @@ from collections.abc import Coroutine
 from typing import Any, ClassVar
 
 from engine.egress.gateway import dns_service, sockets
+from engine.egress.gateway.datagrams import Datagrams
 from engine.egress.gateway.flow import serve_flow
 from engine.egress.gateway.route import Route
 from engine.egress.gateway.tenant import MAX_LOOKUPS, Tenant
@@ -33,8 +34,15 @@ class Listeners:
     _all_flows: ClassVar[int] = 0
     _ledger: ClassVar[buffering.Ledger] = buffering.Ledger(BUFFER_LIMIT_BYTES)
 
-    def __init__(self, tenant: Tenant, tcp: socket.socket, udp: socket.socket) -> None:
-        self.tenant, self._tcp, self._udp = tenant, tcp, udp
+    def __init__(
+        self,
+        tenant: Tenant,
+        tcp: socket.socket,
+        udp: socket.socket,
+        datagrams: Datagrams | None = None,
+    ) -> None:
+        """`udp` gets the guest's DNS, and `datagrams` has its other UDP and its pings."""
+        self.tenant, self._tcp, self._udp, self._datagrams = tenant, tcp, udp, datagrams
         self._flows: dict[asyncio.Task[None], Route] = {}
         self._queries: set[asyncio.Task[None]] = set()
         tcp.setblocking(False)
@@ -42,6 +50,8 @@ class Listeners:
         self._loops = [_spawn(self._accept()), _spawn(self._receive())]
 
     async def cut_revoked(self) -> None:
+        if self._datagrams:
+            self._datagrams.cut_revoked()
         revoked = {
             task: route
             for task, route in self._flows.items()
@@ -52,6 +62,8 @@ class Listeners:
         await _cancel([*revoked, *self._queries])
 
     async def close(self) -> None:
+        if self._datagrams:
+            self._datagrams.close()
         await _cancel([*self._loops, *self._flows, *self._queries])
         self._tcp.close()
         self._udp.close()

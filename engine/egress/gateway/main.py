@@ -13,7 +13,10 @@ import uvloop
 
 from engine.egress import messages
 from engine.egress.gateway import leaves, posting
+from engine.egress.gateway.datagram_flows import WayBack
+from engine.egress.gateway.datagrams import Datagrams
 from engine.egress.gateway.listeners import Listeners
+from engine.egress.gateway.pings import Pinger
 from engine.egress.gateway.tenant import Tenant
 from engine.egress.messages import (
     Applied,
@@ -27,6 +30,7 @@ from engine.egress.messages import (
     Update,
 )
 from engine.host.confinement import give_up_rights
+from engine.host.network import ping_socket
 from engine.util.tasks import Tasks
 
 _MAX_UNSENT_BYTES = 1024 * 1024
@@ -35,13 +39,15 @@ _MAX_UNSENT_BYTES = 1024 * 1024
 def main() -> None:
     logging.basicConfig(format="%(asctime)s egress gateway: %(message)s", datefmt="%X")
     uid, control, descriptors = map(int, sys.argv[2:])
-    leaves.for_upstream()
+    for http2 in (False, True):
+        leaves.for_origin(http2=http2)
+    pings = ping_socket(uid)
     dns.rdata.load_all_types()  # type: ignore[no-untyped-call]
     give_up_rights(uid)
-    uvloop.run(_serve(socket.socket(fileno=control), socket.socket(fileno=descriptors)))
+    uvloop.run(_serve(socket.socket(fileno=control), socket.socket(fileno=descriptors), pings))
 
 
-async def _serve(control: socket.socket, descriptors: socket.socket) -> None:
+async def _serve(control: socket.socket, descriptors: socket.socket, pings: socket.socket) -> None:
     reader, writer = await asyncio.open_connection(sock=control)
     site, attached = Site(), dict[str, Listeners]()
 
@@ -53,7 +59,7 @@ async def _serve(control: socket.socket, descriptors: socket.socket) -> None:
     async def answer(request: Post) -> None:
         writer.write(messages.encode(Posted(request.number, await posting.post(request, site))))
 
-    posts = Tasks()
+    posts, pinger = Tasks(), Pinger(pings)
     with contextlib.suppress(EOFError):
         while True:
             match await messages.receive(reader, messages.COMMANDS):
@@ -63,12 +69,12 @@ async def _serve(control: socket.socket, descriptors: socket.socket) -> None:
                         listeners.tenant.adopt(listeners.tenant.plan, site)
                         await listeners.cut_revoked()
                 case Attach(key, plan):
-                    tcp, udp = (
-                        socket.socket(fileno=fd) for fd in socket.recv_fds(descriptors, 1, 2)[1]
+                    tcp, queries, udp, *raw = (
+                        socket.socket(fileno=fd) for fd in socket.recv_fds(descriptors, 1, 5)[1]
                     )
-                    attached[key] = Listeners(
-                        Tenant(plan, site, functools.partial(report, key)), tcp, udp
-                    )
+                    tenant = Tenant(plan, site, functools.partial(report, key))
+                    datagrams = Datagrams(tenant, pinger, udp, WayBack(*raw))
+                    attached[key] = Listeners(tenant, tcp, queries, datagrams)
                 case Update(key, plan) if key in attached and plan != attached[key].tenant.plan:
                     attached[key].tenant.adopt(plan, site)
                     await attached[key].cut_revoked()

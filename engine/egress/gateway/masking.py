@@ -5,6 +5,8 @@ A mask is as long as its secret, and a secret is found even if it is split betwe
 
 from collections.abc import Iterable
 
+_PREFIX_BYTES = 5  # Of a gRPC message: whether it is compressed, and its length.
+
 
 class Masker:
     def __init__(self, secrets: Iterable[bytes]) -> None:
@@ -30,7 +32,8 @@ class Masker:
         return masked[:cut]
 
     def finish(self) -> bytes:
-        return self._held_masked
+        rest, self._held, self._held_masked = self._held_masked, b"", b""
+        return rest
 
     def _mask(self, plain: bytes, partly_masked: bytes) -> bytes:
         masked = bytearray(partly_masked)
@@ -40,3 +43,35 @@ class Masker:
                 masked[start : start + len(secret)] = b"*" * len(secret)
                 start = plain.find(secret, start + 1)
         return bytes(masked)
+
+
+class CompressedMessage(Exception):
+    pass
+
+
+class MessageMasker(Masker):
+    """Masks the body of a gRPC reply, and holds nothing back once a message is whole.
+
+    A stream's peers wait for each other's messages, which need not end in a line break.
+    """
+
+    def __init__(self, secrets: Iterable[bytes]) -> None:
+        super().__init__(secrets)
+        self._prefix, self._missing_bytes = b"", 0
+
+    def feed(self, data: bytes) -> bytes:
+        at = last_end = 0
+        while at < len(data):
+            if len(self._prefix) < _PREFIX_BYTES:
+                piece = data[at : at + _PREFIX_BYTES - len(self._prefix)]
+                self._prefix, at = self._prefix + piece, at + len(piece)
+                if self._prefix[0] & 1:
+                    raise CompressedMessage
+                self._missing_bytes = int.from_bytes(self._prefix[1:])
+            if len(self._prefix) == _PREFIX_BYTES:
+                step = min(self._missing_bytes, len(data) - at)
+                self._missing_bytes, at = self._missing_bytes - step, at + step
+                if not self._missing_bytes:
+                    self._prefix, last_end = b"", at
+        whole_messages = super().feed(data[:last_end]) + self.finish() if last_end else b""
+        return whole_messages + super().feed(data[last_end:])

@@ -7,18 +7,26 @@ import h11
 
 from engine.egress.gateway.sniffing import MAX_HEAD_BYTES, authority_name
 from engine.records import Injection
-from engine.util.hop_by_hop import Headers, end_to_end
+from engine.util.hop_by_hop import HOP_BY_HOP, Headers, end_to_end
 
 _HEAD_END = re.compile(rb"\n\r?\n")
 _BARE_LF_OR_FOLD = re.compile(rb"(?<!\r)\n|\n[ \t]|\r(?!\n)")
 _ABSOLUTE = re.compile(rb"(https?)://([^/?#]*)(.*)", re.IGNORECASE)
 _NOT_IN_A_HEADER = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
+_NO_TUNNEL = "an inspected connection allows no CONNECT, and HTTP/2 only as agreed in TLS"
+_NOT_HTTP2 = "the request is not valid HTTP/2"
+_NOT_IN_HTTP2 = HOP_BY_HOP - {b"te", b"trailer", b"expect"}
+_GRPC = re.compile(rb"application/grpc(?:-web)?(?:[+;]|\Z)", re.IGNORECASE)
 
 
 class Refused(Exception):
     def __init__(self, status: int, reason: str, detail: str) -> None:
         super().__init__(detail)
         self.status, self.reason = status, reason
+
+    @property
+    def explanation(self) -> str:
+        return f"Refused by the sandbox's egress gateway ({self.reason}): {self}"
 
 
 class RequestParser:
@@ -55,13 +63,40 @@ class RequestParser:
             raise Refused(400, "malformed_request", "the request is not valid HTTP/1.1") from None
 
 
+def from_http2(fields: Headers, *, ends: bool) -> h11.Request:
+    """Return the HTTP/1.1 request that a stream's headers stand for, or refuse them.
+
+    Both versions then pass the same checks, so nothing in one can mean more in the other.
+    """
+    pseudo = dict(pair for pair in fields if pair[0].startswith(b":"))
+    headers = fields[len(pseudo) :]  # h11 refuses any late or repeated name with a colon.
+    sent, malformed = dict(headers), Refused(400, "malformed_request", _NOT_HTTP2)
+    if pseudo.get(b":method") == b"CONNECT":
+        raise Refused(403, "tunnel", _NO_TUNNEL)
+    if (
+        pseudo.keys() - {b":authority"} != {b":method", b":scheme", b":path"}
+        or pseudo[b":scheme"] != b"https"
+        or any(name in _NOT_IN_HTTP2 or name != name.lower() for name in sent)
+    ):
+        raise malformed
+    if b":authority" in pseudo and sent.get(b"host") != pseudo[b":authority"]:
+        headers.insert(0, (b"host", pseudo[b":authority"]))
+    if b"content-length" not in sent and not ends:
+        headers.append((b"transfer-encoding", b"chunked"))
+    try:
+        request = h11.Request(method=pseudo[b":method"], target=pseudo[b":path"], headers=headers)
+    except h11.LocalProtocolError:
+        raise malformed from None
+    if ends and has_body(request):
+        raise malformed
+    return request
+
+
 def check(request: h11.Request, name: str, port: int) -> bytes:
     """Return the target to send upstream, or refuse a request that is not plainly for `name`."""
     headers = dict(request.headers)
     if request.method == b"CONNECT" or request.http_version not in (b"1.0", b"1.1"):
-        raise Refused(
-            403, "tunnel", "CONNECT and HTTP/2 are not allowed on an inspected connection"
-        )
+        raise Refused(403, "tunnel", _NO_TUNNEL)
     if b"transfer-encoding" in headers and (
         b"content-length" in headers or request.http_version == b"1.0"
     ):
@@ -80,14 +115,28 @@ def check(request: h11.Request, name: str, port: int) -> bytes:
     return target
 
 
-def wants_websocket(request: h11.Request) -> bool:
+def has_body(request: h11.Request) -> bool:
     headers = dict(request.headers)
-    has_body = b"transfer-encoding" in headers or headers.get(b"content-length", b"0") != b"0"
-    return (
-        request.method == b"GET"
-        and headers.get(b"upgrade", b"").lower() == b"websocket"
-        and not has_body
-    )
+    return b"transfer-encoding" in headers or bool(headers.get(b"content-length", b"").strip(b"0"))
+
+
+def is_grpc(content_type: bytes) -> bool:
+    return bool(_GRPC.match(content_type))
+
+
+def wants_websocket(request: h11.Request) -> bool:
+    upgrade = dict(request.headers).get(b"upgrade", b"").lower()
+    return request.method == b"GET" and upgrade == b"websocket" and not has_body(request)
+
+
+def upstream_trailers(trailers: Headers, injections: list[Injection]) -> Headers:
+    """Leave out those that could change where a request goes, its length, or an injected header."""
+    fixed = {b"host", b"content-length", *(each.header.lower().encode() for each in injections)}
+    try:
+        valid = h11.EndOfMessage(headers=trailers).headers
+    except h11.LocalProtocolError:
+        raise Refused(400, "malformed_request", "a trailer is not valid") from None
+    return [pair for pair in end_to_end(valid) if pair[0] not in fixed]
 
 
 def upstream_headers(
@@ -116,7 +165,9 @@ def upstream_headers(
         raise Refused(403, "trace", "TRACE would echo the injected headers")
     replaced = {b"host", *(injection.header.lower().encode() for injection in injections)}
     if used:  # A compressed reply could not be searched for the secrets.
-        replaced.add(b"accept-encoding")
+        replaced |= {b"accept-encoding", b"grpc-accept-encoding"}
+        if is_grpc(sent.get(b"content-type", b"")):
+            added.append((b"grpc-accept-encoding", b"identity"))
         added.append((b"Accept-Encoding", b"identity"))
     if b"transfer-encoding" in sent:
         added.append((b"Transfer-Encoding", b"chunked"))

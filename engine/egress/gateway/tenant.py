@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from engine.egress.gateway import resolver
-from engine.egress.gateway.limits import Bucket, NameBudget
+from engine.egress.gateway.limits import Bucket, NameBudget, Shares
 from engine.egress.messages import Decision, Plan, Site
 from engine.egress.policy import Policy
 
@@ -19,6 +19,7 @@ class Tenant:
         self._report, self._unreported = report, 0
         self._reports = Bucket(100, 1000)
         self.handshakes = Bucket(50, 200)
+        self.shares = Shares()
         self.lookups = asyncio.Semaphore(MAX_LOOKUPS)
         self._wildcard_names = NameBudget(MAX_WILDCARD_NAMES, _WILDCARD_WINDOW_S)
 
