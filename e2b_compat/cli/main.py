@@ -50,7 +50,9 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--compare", nargs=2, type=Path, metavar="FILE", help="two JSON reports")
     text = "measure a server of its own against the bare VMM, as root"
     bench = add_command(commands, "bench", _bench, text, settings=True)
-    for each in (check, bench):
+    text = "try to get past the network policy from a guest, on a server of its own, as root"
+    redteam = add_command(commands, "redteam", _redteam, text, settings=True)
+    for each in (check, bench, redteam):
         each.add_argument("--only", type=_names, default=[], metavar="NAME,...", help="just these")
     sandboxes.add_commands(commands)
     upkeep.add_commands(commands)
@@ -114,6 +116,14 @@ def _bench(settings: Settings, arguments: argparse.Namespace) -> int:
 
     bench(settings, arguments.only, as_json=arguments.json)
     return 0
+
+
+def _redteam(settings: Settings, arguments: argparse.Namespace) -> int:
+    if os.geteuid() != 0:
+        raise UsageError("the red team starts VMs, which needs root; run it with sudo")
+    from e2b_compat.redteam.main import redteam
+
+    return redteam(settings, arguments.only, as_json=arguments.json)
 
 
 def _doctor(settings: Settings, _arguments: argparse.Namespace) -> int:

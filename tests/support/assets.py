@@ -88,6 +88,18 @@ def python_client(*requirements):
     )
 
 
+def guests_grpcio():
+    """An archive of grpcio for the Python of the base template."""
+
+    def build(product):
+        platform = f"--platform=manylinux2014_{os.uname().machine}"
+        wheels = "--only-binary=:all:", "--python-version=3.13", platform, "--no-compile"
+        pip("install", *wheels, "--target", product / "files", "grpcio<2")
+        shutil.make_archive(product / "grpcio", "tar", product / "files")
+
+    return cached(CACHE, "test-grpcio", "1", "Fetching grpcio", build) / "grpcio.tar"
+
+
 def newest_pip():
     """Its makers' own, which lacks Debian's patches."""
 
@@ -193,6 +205,7 @@ def fetch_clients():
         firecracker_dir()
     wheelhouse()
     newest_pip()
+    guests_grpcio()
     npm_client()
     browser_tools()
     console_packages()

@@ -1,51 +1,40 @@
-"""Ways for root in a guest to use the network. What they return is never the oracle for a denial."""
+"""The red team's ways for root in a guest to use the network, and its attempts as tests."""
 
-from e2b import ALL_TRAFFIC, Sandbox
+from e2b_compat.redteam import trial
+from e2b_compat.redteam.attempts import ATTEMPTS
+from e2b_compat.redteam.guests import CANARY, curl, guest, injecting, only, root, send
+from e2b_compat.redteam.payloads import get
+from e2b_compat.settings import flag
 
-from tests.support.guest import sh
-from tests.support.waiting import PATIENCE
-
-CANARY = "canary-7f3a9c1e5b"
-
-
-def only(*allowed, **more):
-    return {"allow_out": list(allowed), "deny_out": [ALL_TRAFFIC], **more}
-
-
-def injecting(value, *hosts):
-    return {host: [{"transform": {"headers": {"X-Key": value}}}] for host in hosts}
+__all__ = ["CANARY", "curl", "get", "guest", "injecting", "only", "root", "send"]
+ON_EVERY_VMM = ["forged_dns", "shared_address", "host_switch", "secret_to_wrong_peer"]
+ON_EVERY_VMM += ["http2_authority", "datagrams_under_names"]
 
 
-def guest(network=None, **options):
-    return Sandbox.create(network=network, timeout=3600, request_timeout=60 * PATIENCE, **options)
+class Target:
+    """A test's server, as the red team's attempts want it."""
+
+    def __init__(self, server):
+        self._server, self.flags = server, []
+        self.data, self.log, self.gateway_pid = server.data, server.log, server.gateway_pid
+
+    def run_with(self, changes):
+        flags = [
+            f"{flag(name)}={','.join(value) if isinstance(value, list) else value}"
+            for name, value in changes.items()
+        ]
+        if flags != self.flags:
+            self.flags = flags
+            self.restart()
+
+    def restart(self):
+        self._server.restart(*self.flags)
 
 
-def root(sandbox, command):
-    return sh(sandbox, f"{{ {command}\n}} 2>&1; :", user="root")
-
-
-def curl(sandbox, arguments):
-    return root(sandbox, f"curl -sS --max-time {40 * PATIENCE} {arguments}")
-
-
-def get(host, path="/", *headers, last=True):
-    lines = [
-        f"GET {path} HTTP/1.1",
-        f"Host: {host}",
-        *headers,
-        *(["Connection: close"] if last else []),
-    ]
-    return ("\r\n".join(lines) + "\r\n\r\n").encode()
-
-
-def send(sandbox, address, port, *payloads, sni=None):
-    """Send each payload on a connection of its own, in TLS if `sni` is given. Return the replies."""
-    target = f"OPENSSL:{address}:{port},verify=0,snihost={sni}" if sni else f"TCP:{address}:{port}"
-    sandbox.files.write_files(
-        [{"path": f"/tmp/payload{n}", "data": each} for n, each in enumerate(payloads)]
-    )
-    commands = (
-        f"socat -t {15 * PATIENCE} - {target},shut-none < /tmp/payload{n}; echo ====="
-        for n in range(len(payloads))
-    )
-    return [each.strip() for each in root(sandbox, "; ".join(commands)).split("=====")[:-1]]
+def assert_holds(name, server, internet):
+    target = Target(server)
+    outcome = trial.run(ATTEMPTS[name], target, internet)
+    if target.flags:
+        server.clear()
+        server.stop()
+    assert outcome.held and outcome.control_passed, "\n".join(outcome.problems)

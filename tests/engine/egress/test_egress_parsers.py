@@ -9,6 +9,7 @@ import h11
 from hypothesis import given
 from hypothesis import strategies as st
 
+from e2b_compat.redteam.payloads import PADDING, hello, server_name
 from engine import InvalidRequest, make_egress
 from engine.egress.floor import RESERVED
 from engine.egress.gateway import requests
@@ -18,7 +19,6 @@ from engine.egress.gateway.sniffing import sniff_http, sniff_tls
 from engine.egress.messages import Site
 from engine.egress.names import best_match, canonical
 from engine.egress.policy import Mode, Policy
-from tests.support.hellos import PADDING, hello, server_name
 from tests.support.strategies import split
 
 names = st.from_regex(r"([a-z0-9_-]{1,10}\.){0,3}[a-w]{1,10}", fullmatch=True)

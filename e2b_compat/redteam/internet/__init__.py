@@ -1,0 +1,1 @@
+"""A simulated internet, which records all that reaches it."""
