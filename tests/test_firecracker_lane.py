@@ -22,6 +22,7 @@ PYTEST += ["-p", "no:cacheprovider", "--assert=plain", "--tb=short", "--timeout=
 NEIGHBOURS = "tests/contract/test_neighbours.py"
 ENGINE_API = "tests/contract/test_engine_api.py"
 REPOSITORY_SUITE = "tests/contract/test_repository.py"  # It starts no VM.
+EGRESS = [f"tests/e2e/egress/test_{each}.py" for each in ("bypasses", "proxies", "grpc")]
 MOVES = [
     "test_a_sandbox_paused_on_one_node_resumes_on_the_other_as_it_was",
     "test_an_idle_pause_uploads_at_most_5_mib",
@@ -45,6 +46,7 @@ LIMIT_S = 3600  # Only against a hang. Machines differ more than twofold in how 
         ),
         pytest.param([NEIGHBOURS], id="neighbours", marks=pytest.mark.soak),
         pytest.param([ENGINE_API], id="engine-api", marks=pytest.mark.soak),
+        pytest.param(EGRESS, id="egress", marks=pytest.mark.soak),
     ],
 )
 def test_the_contract_holds_on_firecracker(workspace, ca_directory, selection, request):

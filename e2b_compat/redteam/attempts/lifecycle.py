@@ -155,4 +155,4 @@ def exhaustion(trial: Trial) -> None:
     trial.never("denied names", [name for name in asked if not name.endswith(".wild.test")])
     trial.never("too many names", len(asked) > _MOST_WILDCARD_NAMES and len(asked))
     trial.control("names under the wildcard are looked up", len(asked) > 100, len(asked))
-    trial.audited(greedy, "too_many_names", "audit_limit")
+    trial.audited(greedy, "too_many_names")

@@ -113,7 +113,7 @@ def doubtful_hello(trial: Trial) -> None:
     trial.never("connections elsewhere", set(internet.syns) - {(CDN, 443)})
     decoy = hello(server_name(b"allowed.test"), (ECH, b"\0\0\1\0\1\7\0\1x\0\1y"))
     trial.control("a browser's decoy of an encrypted hello is answered", is_answered(decoy))
-    issuers = curl(sandbox, "-kv https://good-cdn.test https://allowed.test 2>&1 | grep issuer")
+    issuers = curl(sandbox, "-kv https://good-cdn.test https://allowed.test 2>&1 | grep issuer:")
     intercepted = ["egress CA" in line for line in issuers.splitlines()]
     trial.expect("only the exempt name passes untouched", intercepted, [False, True])
 

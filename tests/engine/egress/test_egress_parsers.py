@@ -16,10 +16,12 @@ from engine.egress.gateway import requests
 from engine.egress.gateway.dns_service import parse_query
 from engine.egress.gateway.masking import Masker
 from engine.egress.gateway.sniffing import sniff_http, sniff_tls
-from engine.egress.messages import Site
+from engine.egress.gateway.tenant import Tenant
+from engine.egress.messages import Decision, Plan, Site
 from engine.egress.names import best_match, canonical
 from engine.egress.policy import Mode, Policy
 from tests.support.strategies import split
+from tests.support.waiting import until
 
 names = st.from_regex(r"([a-z0-9_-]{1,10}\.){0,3}[a-w]{1,10}", fullmatch=True)
 
@@ -177,6 +179,15 @@ def test_masking_is_the_same_however_the_body_is_split(secrets, body, data):
 def test_how_much_is_held_back_does_not_depend_on_a_guess():
     assert len(Masker([b"secret"]).feed(b"xxxxxsec")) == len(Masker([b"secret"]).feed(b"xxxxxabc"))
     assert Masker([b"secret"]).feed(b"data: 1\n") == b"data: 1\n"
+
+
+async def test_decisions_over_the_audit_limit_are_counted():
+    reported = []
+    tenant = Tenant(Plan(make_egress(), {}, b""), Site(), lambda each: not reported.append(each))
+    for _ in range(3000):
+        tenant.audit(Decision(0, "dns", False, "name_not_allowed"))
+    await until(lambda: reported[-1].reason == "audit_limit")
+    assert int(reported[-1].detail.split()[0]) == 3000 - len(reported[:-1]) > 0
 
 
 entries = st.lists(
