@@ -37,7 +37,9 @@ _FORMS = dict.fromkeys(_PATHS, "a path") | {
     "node_address": "an IP address",
     "domain": "a name such as sandbox.example.com",
     "registry_mirror": "HOST[:PORT][/PATH], with no scheme",
+    "upstream_proxy": "a URL such as http://HOST:PORT or https://USER:PASSWORD@HOST:PORT",
 }
+_LISTS = ("egress_", "templates", "upstream_proxy_exceptions")
 
 
 class UsageError(Exception):
@@ -96,6 +98,15 @@ class Settings(msgspec.Struct, frozen=True, dict=True):
     egress_resolvers: Annotated[
         list[str], Meta(description="DNS servers for sandboxes, if not the host's")
     ] = []
+    upstream_proxy: Annotated[
+        str | None, Meta(description="an HTTP proxy for sandboxes: http://USER:PASSWORD@HOST:PORT")
+    ] = None
+    upstream_proxy_exceptions: Annotated[
+        list[str], Meta(description="names and networks that are dialled directly, as in NO_PROXY")
+    ] = []
+    upstream_proxy_resolves: Annotated[
+        bool, Meta(description="give the proxy names to resolve, in place of addresses; weaker")
+    ] = False
     store_reserve_mib: Annotated[
         int, Meta(ge=256, le=2**32, description="kept free for pauses, and for light writers")
     ] = 4096
@@ -153,7 +164,10 @@ class Settings(msgspec.Struct, frozen=True, dict=True):
         return {}
 
     def mistake(self, name: str, expected: str, value: object) -> UsageError:
-        return _mistake(self.places.get(name, name), expected, value)
+        return _mistake(name, self.places.get(name, name), expected, value)
+
+    def malformed(self, name: str) -> UsageError:
+        return self.mistake(name, _FORMS[name], getattr(self, name))
 
     @property
     def data_path(self) -> Path:
@@ -167,7 +181,7 @@ class Settings(msgspec.Struct, frozen=True, dict=True):
         text = getattr(self, name)
         match = re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):(\d{1,5})", text, re.ASCII)
         if not match or int(match[3]) > 65535:
-            raise self.mistake(name, _FORMS[name], text)
+            raise self.malformed(name)
         return match[1] or match[2], int(match[3])
 
     @property
@@ -180,7 +194,7 @@ class Settings(msgspec.Struct, frozen=True, dict=True):
     def public_domain(self, bound_port: int) -> str:
         match = re.fullmatch(rf"({_LABEL}(?:\.{_LABEL})+)(?::([0-9]{{1,5}}))?", self.domain.lower())
         if not match or match[1].rpartition(".")[2].isdigit() or int(match[2] or 0) > 65535:
-            raise self.mistake("domain", _FORMS["domain"], self.domain)
+            raise self.malformed("domain")
         port = int(match[2] or bound_port)
         return match[1] if port == 443 else f"{match[1]}:{port}"
 
@@ -291,13 +305,13 @@ def _expand_home(path: str, place: str, environment: Mapping[str, str]) -> str:
 
 
 def _convert(name: str, value: object, place: str, *, strict: bool) -> object:
-    if isinstance(value, str) and not strict and name.startswith(("egress_", "templates")):
+    if isinstance(value, str) and not strict and name.startswith(_LISTS):
         value = value.replace(",", " ").split()
     try:
         return msgspec.convert(value, _TYPES[name], strict=strict)
     except (msgspec.ValidationError, UnicodeError):
         expected = _FORMS.get(name) or _in_words(msgspec.inspect.type_info(_TYPES[name]))
-        raise _mistake(place, expected, value) from None
+        raise _mistake(name, place, expected, value) from None
 
 
 def _in_words(kind: msgspec.inspect.Type) -> str:
@@ -321,5 +335,7 @@ def _in_words(kind: msgspec.inspect.Type) -> str:
     return "a string"
 
 
-def _mistake(place: str, expected: str, value: object) -> UsageError:
+def _mistake(name: str, place: str, expected: str, value: object) -> UsageError:
+    if name == "upstream_proxy":  # Its value may hold a password.
+        return UsageError(f"{place} must be {expected}")
     return UsageError(f"{place} must be {expected}, not {value!r}")

@@ -13,10 +13,16 @@ from engine.api import (
     snapshot_place,
 )
 from engine.assembly import open_engine
-from engine.config import EngineConfig, HistoryConfig, Throughput, VmmChoice
+from engine.config import EngineConfig, HistoryConfig, Throughput, UpstreamProxy, VmmChoice
 from engine.egress.messages import Decision, PostResult
+from engine.egress.upstream import make_upstream_proxy
 from engine.egress.urls import parse_url
-from engine.egress.validation import make_egress, make_egress_config
+from engine.egress.validation import (
+    MAX_PROXY_CA_BYTES,
+    make_egress,
+    make_egress_config,
+    make_egress_proxy,
+)
 from engine.egress.vault import RANDOM_HANDLE_PREFIX
 from engine.errors import (
     AlreadyExists,
@@ -66,6 +72,7 @@ from engine.records import (
     Build,
     Ceiling,
     Egress,
+    EgressProxy,
     Environment,
     EventKind,
     EventRecord,
@@ -76,6 +83,7 @@ from engine.records import (
     LifecycleEvent,
     OnTimeout,
     Options,
+    ProxyTls,
     SandboxRecord,
     Secret,
     SecretReference,
@@ -129,6 +137,7 @@ __all__ = [
     "LAST_WORDS",
     "LINK_PATH",
     "MAX_COMMAND_CHARS",
+    "MAX_PROXY_CA_BYTES",
     "OPERATOR",
     "RANDOM_HANDLE_PREFIX",
     "SHARED",
@@ -153,6 +162,7 @@ __all__ = [
     "DirectoryInUse",
     "Disconnected",
     "Egress",
+    "EgressProxy",
     "Elsewhere",
     "Engine",
     "EngineApi",
@@ -201,6 +211,7 @@ __all__ = [
     "ProcessNote",
     "ProcessStart",
     "ProtocolError",
+    "ProxyTls",
     "Recipe",
     "Reference",
     "Sample",
@@ -231,6 +242,7 @@ __all__ = [
     "Throughput",
     "Totals",
     "Unavailable",
+    "UpstreamProxy",
     "VmmChoice",
     "add_made_up_events",
     "add_paused_records",
@@ -256,6 +268,8 @@ __all__ = [
     "make_ca",
     "make_egress",
     "make_egress_config",
+    "make_egress_proxy",
+    "make_upstream_proxy",
     "open_engine",
     "parse_url",
     "plans",

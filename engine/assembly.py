@@ -79,7 +79,8 @@ class Assembly(contextlib.AsyncExitStack):
     async def open(self, recipes: list[Recipe], variables_of: VariablesOf) -> LocalEngine:
         def plan_of(record: SandboxRecord) -> Plan:
             egress, authority = record.options.egress, authorities.pem(record.environment.authority)
-            return Plan(egress, vault.values_for(record.owner, egress), authority)
+            secrets = vault.values_for(record.owner, egress)
+            return Plan(vault.unsealed(record.owner, egress), secrets, authority)
 
         config, tasks = self.config, self.tasks
         with explained("open the store"):

@@ -9,6 +9,18 @@ VmmChoice = Literal["auto", "firecracker", "qemu"]
 
 
 @dataclass(frozen=True)
+class UpstreamProxy:
+    """The operator's HTTP proxy. An exception is a network or a pattern of names, and a port."""
+
+    host: str
+    port: int
+    tls: bool = False
+    credentials: bytes = field(default=b"", repr=False)  # USER:PASSWORD
+    exceptions: tuple[tuple[str, int | None], ...] = ()
+    resolves: bool = False
+
+
+@dataclass(frozen=True)
 class EgressConfig:
     """The operator's part of the egress policy. Networks and names are in canonical form."""
 
@@ -16,6 +28,7 @@ class EgressConfig:
     blocked: tuple[str, ...] = ()
     passthrough: tuple[str, ...] = ()
     resolvers: tuple[str, ...] = ()
+    proxy: UpstreamProxy | None = None
 
 
 @dataclass(frozen=True)

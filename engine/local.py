@@ -96,10 +96,11 @@ class LocalEngine(Engine):
         memory_mib: int | None = None,
         by: str = "",
     ) -> SandboxRecord:
+        _check_options(options)
         sandbox = await self.sandboxes.create(
             owner,
             template,
-            _checked_options(options),
+            replace(options, egress=await self._admitted(owner, options.egress)),
             vcpus=vcpus,
             memory_mib=memory_mib,
             cause=Cause.asked(by),
@@ -189,7 +190,7 @@ class LocalEngine(Engine):
 
     async def set_egress(self, owner: str, sandbox_id: str, egress: Egress) -> None:
         sandbox = await self.sandboxes.load(owner, sandbox_id)
-        await self.sandboxes.set_egress(sandbox, _checked_egress(egress))
+        await self.sandboxes.set_egress(sandbox, await self._admitted(owner, egress))
 
     async def latest_samples(self, owner: str, sandbox_ids: list[str]) -> dict[str, Sample]:
         return {
@@ -446,6 +447,14 @@ class LocalEngine(Engine):
     def _histories(self) -> Histories:
         return Histories(self.sandboxes, self._index, self._history)
 
+    async def _admitted(self, owner: str, egress: Egress) -> Egress:
+        """Check a caller's policy, and return it as it is to be stored."""
+        egress = _checked_egress(egress)
+        if egress.proxy is None:
+            return egress
+        await self._gateway.vet_proxy(egress.proxy)
+        return self.vault.sealed(owner, egress)
+
     def _status(self, record: SandboxRecord) -> SandboxStatus:
         as_of, live = self._index.events.last, self._index.in_memory(record.id)
         if live is None:
@@ -455,13 +464,12 @@ class LocalEngine(Engine):
         )
 
 
-def _checked_options(options: Options) -> Options:
+def _check_options(options: Options) -> None:
     if not all(
         0 <= each <= LONGEST_S for each in (options.timeout_s, options.paused_retention_s or 0)
     ):
         raise InvalidRequest(f"a timeout or a retention must be from 0 to {LONGEST_S} seconds")
     checked_variables(options.variables, "the variables")
-    return replace(options, egress=_checked_egress(options.egress))
 
 
 def _checked_egress(egress: Egress) -> Egress:
@@ -471,6 +479,7 @@ def _checked_egress(egress: Egress) -> Egress:
         deny=egress.deny_networks,
         dns_servers=egress.dns_servers,
         rules=egress.rules,
+        proxy=egress.proxy,
     )
 
 

@@ -71,6 +71,29 @@ class Injection(msgspec.Struct, frozen=True):
     trigger: str | None = None
 
 
+class ProxyTls(msgspec.Struct, frozen=True):
+    server_name: str = ""
+    ca: str = ""  # PEM certificates, which replace the host's trust.
+
+
+class EgressProxy(msgspec.Struct, frozen=True):
+    """A sandbox's own SOCKS5 proxy. A stored one has its password only in sealed form."""
+
+    host: str
+    port: int
+    username: str = ""
+    password: str = ""
+    sealed_password: bytes = b""
+    tls: ProxyTls | None = None
+
+    @property
+    def address(self) -> str:
+        return f"{self.host}:{self.port}"
+
+    def __repr__(self) -> str:
+        return f"EgressProxy({self.address})"
+
+
 class Egress(msgspec.Struct, frozen=True):
     """A network policy. `make_egress` splits `allow` into `allow_networks` and `allow_names`."""
 
@@ -81,6 +104,7 @@ class Egress(msgspec.Struct, frozen=True):
     deny_networks: list[str] = []
     dns_servers: list[str] | None = None
     rules: dict[str, list[Injection]] = {}
+    proxy: EgressProxy | None = None
 
 
 class Launch(msgspec.Struct, frozen=True):

@@ -45,6 +45,7 @@ async def policy(call: Call) -> Response:
     A description of the sandbox leaves out some rules, which an edit of it would then delete.
     """
     egress = (await call.engine.describe(call.team, call.sandbox_id)).status.record.options.egress
+    proxy = egress.proxy
     rules = {
         host: [{"transform": {"headers": {it.header: it.trigger or render(it) for it in rule}}}]
         for host, rule in egress.rules.items()
@@ -56,5 +57,6 @@ async def policy(call: Call) -> Response:
             "denyOut": egress.deny_networks,
             "dnsServers": egress.dns_servers,
             "rules": rules,
+            **({"egressProxy": {"address": proxy.address, "keep": True}} if proxy else {}),
         }
     )

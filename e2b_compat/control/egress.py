@@ -11,7 +11,11 @@ from engine import Decision
 
 async def update_network(call: Call) -> Response:
     body = call.body(NetworkUpdate)
-    egress = body.egress(body.allow_internet_access)
+    present_proxy = None
+    if body.egress_proxy and body.egress_proxy.keep:
+        details = await call.engine.describe(call.team, call.sandbox_id)
+        present_proxy = details.status.record.options.egress.proxy
+    egress = body.egress(body.allow_internet_access, present_proxy)
     await call.engine.set_egress(call.team, call.sandbox_id, egress)
     return Response(status_code=204)
 

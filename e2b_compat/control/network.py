@@ -1,15 +1,17 @@
 """Converts the API's `network` options to the engine's types, and back."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta, field
 
+from e2b_compat.control.egress_proxy import ProxyOptions, proxy_view
 from e2b_compat.http.errors import ApiError, Unsupported
 from engine import (
     RANDOM_HANDLE_PREFIX,
     Egress,
+    EgressProxy,
     Ingress,
     Injection,
     Options,
@@ -38,11 +40,11 @@ class EgressOptions(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
     deny_out: list[str] | None = None
     dns_servers: list[str] | None = None
     rules: dict[str, Annotated[list[Rule], Meta(max_length=1)]] | None = None
-    egress_proxy: dict[str, Any] | None = None
+    egress_proxy: ProxyOptions | None = None
 
-    def egress(self, allow_internet: bool | None) -> Egress:
-        if self.egress_proxy is not None:
-            raise Unsupported("network.egress_proxy")
+    def egress(
+        self, allow_internet: bool | None, present_proxy: EgressProxy | None = None
+    ) -> Egress:
         rules = {
             host: [
                 parse_injection(header, value)
@@ -57,6 +59,7 @@ class EgressOptions(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
             deny=self.deny_out or (),
             dns_servers=self.dns_servers,
             rules=rules,
+            proxy=self.egress_proxy.proxy(present_proxy) if self.egress_proxy else None,
         )
 
 
@@ -131,6 +134,7 @@ def network_view(options: Options, uninspected: list[str]) -> dict[str, object]:
         "allowOut": egress.allow,
         "denyOut": egress.deny_networks,
         "rules": rules,
+        "egressProxy": egress.proxy and proxy_view(egress.proxy),
         "tlsPassthrough": uninspected,
         "maskRequestHost": ingress.host_mask,
         "httpsPorts": ingress.tls_ports,

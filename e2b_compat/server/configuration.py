@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import engine
-from e2b_compat.settings import Settings
+from e2b_compat.settings import Settings, UsageError
 
 
 def engine_config(settings: Settings) -> engine.EngineConfig:
@@ -20,11 +20,12 @@ def engine_config(settings: Settings) -> engine.EngineConfig:
     for argument, (name, expected) in lists.items():
         for entry in given[argument]:  # One at a time, to tell which is wrong.
             try:
-                engine.make_egress_config(**{each: [] for each in lists} | {argument: [entry]})
+                alone = {each: [entry] if each == argument else [] for each in lists}
+                engine.make_egress_config(**alone, proxy=None)
             except engine.InvalidRequest:
                 raise settings.mistake(name, f"a list of {expected}", entry) from None
     return engine.EngineConfig(
-        egress=engine.make_egress_config(**given),
+        egress=engine.make_egress_config(**given, proxy=_upstream_proxy(settings)),
         data_dir=settings.data_path,
         cache_dir=path(settings.cache_dir) or settings.data_path / "cache",
         vmm=settings.vmm,
@@ -45,6 +46,25 @@ def engine_config(settings: Settings) -> engine.EngineConfig:
         history=engine.HistoryConfig(settings.history_days, settings.history_size_mib),
         labels={"/.e2b": "ENV_ID={template}\nTEMPLATE_ID={template}\nBUILD_ID={build}\n"},
     )
+
+
+def _upstream_proxy(settings: Settings) -> engine.UpstreamProxy | None:
+    # A string in the file's array may be a whole NO_PROXY.
+    exceptions = " ".join(settings.upstream_proxy_exceptions).replace(",", " ").split()
+    for entry in exceptions:
+        try:
+            engine.make_upstream_proxy("http://proxy", [entry])
+        except engine.InvalidRequest:
+            expected = "a list of names and networks, such as .example.com or 203.0.113.0/24"
+            raise settings.mistake("upstream_proxy_exceptions", expected, entry) from None
+    url, resolves = settings.upstream_proxy, settings.upstream_proxy_resolves
+    if resolves and not url:
+        place = settings.places.get("upstream_proxy_resolves", "upstream_proxy_resolves")
+        raise UsageError(f"{place} needs upstream_proxy (--upstream-proxy)")
+    try:
+        return engine.make_upstream_proxy(url, exceptions, resolves=resolves) if url else None
+    except engine.InvalidRequest:
+        raise settings.malformed("upstream_proxy") from None
 
 
 def sandbox_variables(record: engine.SandboxRecord) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Starts a server as a child of this process, and waits for its templates."""
 
+import os
 import subprocess
 import sys
 import time
@@ -18,6 +19,9 @@ def start_server(settings: Settings) -> subprocess.Popen[bytes]:
     if settings.database:  # Its password must not get onto a command line.
         raise UsageError("no front is running; start one with `e2b-compat front`")
     values = msgspec.structs.asdict(settings)
+    variables = dict(os.environ)
+    if settings.upstream_proxy:  # Nor must this one's.
+        variables["E2B_COMPAT_UPSTREAM_PROXY"] = values.pop("upstream_proxy")
     flags = [
         f"{flag(name)}={','.join(value) if isinstance(value, list) else value}"
         for name, value in values.items()
@@ -35,7 +39,9 @@ def start_server(settings: Settings) -> subprocess.Popen[bytes]:
         "serve",
         *flags,
     ]
-    return subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=sys.stderr, process_group=0)
+    return subprocess.Popen(
+        argv, stdin=subprocess.DEVNULL, stdout=sys.stderr, env=variables, process_group=0
+    )
 
 
 def await_templates(client: ClientFile, names: Sequence[str]) -> None:

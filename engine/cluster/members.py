@@ -28,6 +28,7 @@ class Report(msgspec.Struct, frozen=True, omit_defaults=True):
     stalls: dict[str, tuple[str, str]] = {}  # The owner and the reason, by sandbox.
     written_mib: dict[str, int] = {}  # By running sandboxes, for each owner with a limit.
     passthrough: list[str] = []
+    knows_egress_proxies: bool = False  # An earlier release would ignore a sandbox's proxy.
 
 
 class Member(msgspec.Struct, frozen=True):

@@ -51,6 +51,13 @@ def parse_exception(text: str) -> tuple[str, int | None]:
     return str(IPv4Network(network, strict=False)), int(port) if colon else None
 
 
+def is_reserved(network: str) -> bool:
+    """Return whether all of an IPv4 network is reserved."""
+    parsed = IPv4Network(network, strict=False)
+    entry = reserved.match(str(parsed[0]))
+    return entry is not None and parsed.subnet_of(IPv4Network(entry))
+
+
 class Floor:
     def __init__(
         self,
@@ -59,12 +66,21 @@ class Floor:
         closed: Iterable[tuple[str, int]] = (),
     ) -> None:
         self._closed = set(closed)
+        self._closed_networks = [
+            (Networks([each]), port) for each, port in self._closed if "/" in each
+        ]
         self._blocked = Networks([*RESERVED, *blocked])
         self._exceptions = [(Networks([network]), port) for network, port in exceptions]
 
+    def closes(self, address: str, port: int | None) -> bool:
+        """Return whether neither an exception nor a mirror opens this port."""
+        return (address, port) in self._closed or any(
+            port == closed and networks.match(address) for networks, closed in self._closed_networks
+        )
+
     def blocks(self, address: str, port: int | None) -> bool:
         """Return whether `address` is blocked on `port`, or on every port if `port` is None."""
-        if (address, port) in self._closed:
+        if self.closes(address, port):
             return True
         return self._blocked.match(address) is not None and not any(
             networks.match(address) and (port is None or allowed in (None, port))

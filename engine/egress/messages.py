@@ -5,6 +5,7 @@ from typing import Literal, TypeVar
 
 import msgspec
 
+from engine.config import UpstreamProxy
 from engine.records import Egress
 
 _MAX_BYTES = 32 * 1024 * 1024
@@ -19,7 +20,11 @@ class Site(msgspec.Struct, frozen=True, tag=True):
     exceptions: list[tuple[str, int | None]] = []
     mirrors: dict[str, list[str]] = {}  # Resolved by the server, which opens the filter for them.
     passthrough: list[str] = []
-    closed: list[tuple[str, int]] = []  # A cluster's own ports, which no exception opens.
+    closed: list[tuple[str, int]] = []  # A cluster's and the proxy's ports, which nothing opens.
+    proxy: UpstreamProxy | None = None
+    proxy_addresses: list[str] = []  # Resolved by the server, as mirrors are.
+    former_proxy_addresses: list[str] = []  # Tunnels to them may still be open.
+    hosts_file_names: list[str] = []  # Read only if the proxy resolves names.
 
 
 class Plan(msgspec.Struct, frozen=True):
@@ -76,6 +81,7 @@ class Post(msgspec.Struct, tag=True):
     url: str
     headers: dict[str, str]
     body: bytes
+    only_vet: bool = False  # Send nothing, and only say whether the URL's host may be dialled.
 
 
 class PostResult(msgspec.Struct, frozen=True):

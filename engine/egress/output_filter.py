@@ -66,8 +66,14 @@ class OutputFilter:
         ]
         closed = ["meta nfproto ipv6", "fib daddr type != unicast"]
         closed += [f"ip daddr {network}" for network in (*RESERVED, *site.blocked)]
+        proxy = [
+            f"ip daddr {each} tcp dport {site.proxy.port}"
+            for each in (*site.proxy_addresses, *site.former_proxy_addresses)
+            if site.proxy
+        ]
         rules = "\n".join(
             [
+                *(f"{each} accept" for each in proxy),
                 *(f"ip daddr {address} th dport {port} reject" for address, port in site.closed),
                 *(f"{each} accept" for each in opened),
                 *(f"{each} reject" for each in closed),

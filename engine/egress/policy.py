@@ -8,9 +8,10 @@ that could be forged or go stale.
 import enum
 from typing import NamedTuple
 
-from engine.egress.floor import Floor, Networks
+from engine.egress.floor import Floor, Networks, is_reserved
 from engine.egress.messages import Site
 from engine.egress.names import best_match
+from engine.egress.upstream import STAND_IN, Upstream, is_local
 from engine.records import Egress, Injection
 
 EVERYTHING = "0.0.0.0/0"
@@ -46,6 +47,14 @@ class Policy:
         self._denied = Networks([*egress.deny_networks, *no_internet])
         self.restricted = bool(no_internet) or EVERYTHING in egress.deny_networks
         self._mirror_addresses = {each for found in site.mirrors.values() for each in found}
+        self.upstream = Upstream(site.proxy, site) if site.proxy else None
+        self._stand_in = STAND_IN if site.proxy and site.proxy.resolves else None
+        # Nobody can tell whether a name that a proxy resolves is at a denied address.
+        self._passes_any_name = (
+            self._stand_in is not None
+            and not self.restricted
+            and all(":" in each or is_reserved(each) for each in egress.deny_networks)
+        )
 
     def judge(self, address: str, port: int, name: str | None) -> Verdict:
         if name is None or port not in (HTTP, HTTPS):
@@ -58,21 +67,43 @@ class Policy:
             )
         if "*" in self._names:
             return Verdict(Mode.INTERCEPT if watched else Mode.SPLICE, "allowed_name", "*", True)
+        if address == self._stand_in and self.passes_name(name, port):
+            return Verdict(Mode.INTERCEPT if watched else Mode.SPLICE, "open_default", "", True)
         verdict = self._by_address(address, port, mirror=name in self.site.mirrors)
         if watched and verdict.mode is not Mode.DENY:
             # Looking up a name that is not allowed would leak it. Without a lookup, TLS still
             # proves who is at the address.
             resolve = not self.restricted or name in self.site.mirrors
             return verdict._replace(mode=Mode.INTERCEPT, resolve=resolve)
+        if self.upstream and verdict.mode is not Mode.DENY and self._goes_by_name(address, port):
+            # An exception's name must not take the guest's own choice of address past the proxy.
+            resolve = self.upstream.skips_name(name, port) or self.passes_name(name, port)
+            return verdict._replace(resolve=resolve)
         return verdict
 
     def judge_datagram(self, address: str, port: int) -> Verdict:
         """Judge UDP, or a ping as port 0. Neither presents a name, so no name allows them."""
-        return self._by_address(address, port)
+        verdict = self._by_address(address, port)
+        proxied = self.upstream and not self.upstream.skips_address(address, port)
+        if address == self._stand_in or (proxied and verdict.mode is not Mode.DENY):
+            return Verdict(Mode.DENY, "proxy_only", "the upstream proxy carries only TCP")
+        return verdict
+
+    def passes_name(self, name: str, port: int) -> bool:
+        """Whether a proxy may be given this name to resolve, in place of a vetted address."""
+        granted = bool(self.grant(name))
+        if granted and self.egress.proxy and not is_local(name):
+            return True
+        return self.stands_in(name, port)
+
+    def stands_in(self, name: str, port: int = HTTPS) -> bool:
+        """Whether the upstream proxy makes this name usable, even if the host cannot resolve it."""
+        resolves = self.upstream is not None and self.upstream.resolves(name, port)
+        return resolves and (self._passes_any_name or bool(self.grant(name)))
 
     def vet(self, address: str, port: int, name: str) -> Verdict:
         """Judge an address that the gateway found for a name that it has judged already."""
-        mirror = address in self.site.mirrors.get(name, ())
+        mirror = address in self.site.mirrors.get(name, ()) and not self.floor.closes(address, port)
         if self.grant(name) and (mirror or not self.floor.blocks(address, port)):
             return Verdict(Mode.SPLICE, "allowed_name")
         # Having a rule or being a mirror does not by itself allow a name.
@@ -82,7 +113,11 @@ class Policy:
         """Whether to wait for the client's first bytes before dialling."""
         by_rule = port == HTTPS and bool(self.egress.rules)
         return port in (HTTP, HTTPS) and (
-            bool(self._names) or by_rule or address in self._mirror_addresses
+            bool(self._names)
+            or by_rule
+            or address in self._mirror_addresses
+            or address == self._stand_in
+            or self._goes_by_name(address, port)
         )
 
     def grant(self, name: str) -> str | None:
@@ -120,8 +155,17 @@ class Policy:
             return [each for each in self.egress.dns_servers if not self.floor.blocks(each, 53)]
         return self.site.resolvers
 
+    def _goes_by_name(self, address: str, port: int) -> bool:
+        """Whether a name can change how the upstream proxy is used for an allowed address."""
+        if self.upstream is None or self.restricted:
+            return False
+        return self.upstream.needs_names and not self.upstream.skips_address(address, port)
+
     def _by_address(self, address: str, port: int, *, mirror: bool = False) -> Verdict:
-        if not mirror and self.floor.blocks(address, port):
+        if address == self._stand_in:
+            detail = "only an allowed name, presented on port 80 or 443, reaches the upstream proxy"
+            return Verdict(Mode.DENY, "name_needed", detail)
+        if self.floor.closes(address, port) if mirror else self.floor.blocks(address, port):
             return Verdict(
                 Mode.DENY, "private_address", "no policy opens private or host addresses"
             )

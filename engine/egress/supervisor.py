@@ -25,8 +25,9 @@ from engine.egress.messages import (
 )
 from engine.egress.output_filter import OutputFilter
 from engine.egress.urls import parse_url
-from engine.errors import HostError
+from engine.errors import HostError, InvalidRequest
 from engine.host.gateway_process import GatewayProcess
+from engine.records import EgressProxy
 from engine.util.tasks import Tasks
 
 _CHECK_INTERVAL_S = 3
@@ -34,6 +35,7 @@ _MIRROR_INTERVAL_S = 30
 _ANSWER_TIMEOUT_S = 10
 _START_TIMEOUT_S = 120
 _MAX_REPORT_BYTES = 4096
+_MAX_FORMER_ADDRESSES = 16
 _log = logging.getLogger(__name__)
 
 
@@ -55,6 +57,8 @@ class Gateway:
         self._config, self._process = config, GatewayProcess(name, uid)
         self._filter = OutputFilter(name, uid)
         self._mirrors: dict[str, list[str]] = {name: [] for name in mirrors}
+        self._proxy_addresses: list[str] = []
+        self._former_proxy_addresses: list[str] = []
         self._tenants: dict[str, tuple[Tenancy, Listeners]] = {}
         self._link: _Link | None = None
         self._tasks = Tasks()
@@ -67,11 +71,14 @@ class Gateway:
             stack.push_async_callback(asyncio.to_thread, self._filter.remove)
             stack.push_async_callback(asyncio.to_thread, self._process.stop)
             await asyncio.to_thread(self._process.stop)  # An earlier server may have left one.
-            await self._resolve_mirrors()
+            await asyncio.gather(self._resolve_mirrors(), self._resolve_proxy())
+            if proxy := self._config.proxy:
+                found = ", ".join(self._proxy_addresses) or "its name has no IPv4 address yet"
+                _log.info("The upstream proxy is %s:%s (%s)", proxy.host, proxy.port, found)
             await self._survey()
             await self._start()
             stack.push_async_callback(self._tasks.stop_loops)
-            for loop in (self._supervise, self._patrol, self._follow_mirrors):
+            for loop in (self._supervise, self._patrol, self._follow_mirrors, self._follow_proxy):
                 self._tasks.keep(loop)
             yield
 
@@ -96,7 +103,18 @@ class Gateway:
     async def post(self, url: str, headers: dict[str, str], body: bytes) -> PostResult:
         """Have the gateway make an HTTP request. Raise `HostError` if it ends before that does."""
         parse_url(url)
-        if result := self._link and await self._link.post(url, headers, body):
+        return await self._post(url, headers, body)
+
+    async def vet_proxy(self, proxy: EgressProxy) -> None:
+        """Raise `InvalidRequest` if a sandbox's own proxy has no address that may be dialled."""
+        result = await self._post(f"http://{proxy.address}", {}, b"", only_vet=True)
+        if result.failure:
+            raise InvalidRequest(f"the egress proxy {proxy.address} is refused: {result.message}")
+
+    async def _post(
+        self, url: str, headers: dict[str, str], body: bytes, *, only_vet: bool = False
+    ) -> PostResult:
+        if result := self._link and await self._link.post(url, headers, body, only_vet):
             return result
         raise HostError("the egress gateway is not running")
 
@@ -156,7 +174,12 @@ class Gateway:
 
     async def _survey(self) -> None:
         self.site = await asyncio.to_thread(
-            site.survey, self._config, dict(self._mirrors), self.closed
+            site.survey,
+            self._config,
+            dict(self._mirrors),
+            self.closed,
+            self._proxy_addresses,
+            self._former_proxy_addresses,
         )
         await asyncio.to_thread(self._filter.ensure, self.site)
 
@@ -172,6 +195,18 @@ class Gateway:
             )
 
         await asyncio.gather(*map(resolve, self._mirrors))
+
+    async def _follow_proxy(self) -> None:
+        while self._config.proxy:
+            await asyncio.sleep(_MIRROR_INTERVAL_S if self._proxy_addresses else _CHECK_INTERVAL_S)
+            await self._resolve_proxy()
+
+    async def _resolve_proxy(self) -> None:
+        proxy = self._config.proxy
+        if proxy and (found := await asyncio.to_thread(site.resolve_on_host, proxy.host)):
+            known = [*self._proxy_addresses, *self._former_proxy_addresses]
+            former = [each for each in known if each not in found][:_MAX_FORMER_ADDRESSES]
+            self._proxy_addresses, self._former_proxy_addresses = found, former
 
     def _on_audit(self, audit: Audit) -> None:
         if audit.key in self._tenants:
@@ -214,13 +249,15 @@ class _Link:
             self._writer.write(messages.encode(command))
         return self._await(applied, timeout_s)
 
-    async def post(self, url: str, headers: dict[str, str], body: bytes) -> PostResult | None:
+    async def post(
+        self, url: str, headers: dict[str, str], body: bytes, only_vet: bool
+    ) -> PostResult | None:
         if self._writer.is_closing():
             return None
         number = next(self._numbers)
         result = self._posts[number] = asyncio.get_running_loop().create_future()
         try:
-            self._writer.write(messages.encode(Post(number, url, headers, body)))
+            self._writer.write(messages.encode(Post(number, url, headers, body, only_vet)))
             either: list[asyncio.Future[Any]] = [result, self.reading]
             timeout_s = messages.POST_TIMEOUT_S + _ANSWER_TIMEOUT_S
             await asyncio.wait(either, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)

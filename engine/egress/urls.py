@@ -1,5 +1,6 @@
 """Parses the URL of a request that the gateway makes for a team."""
 
+import contextlib
 import re
 from ipaddress import IPv4Address
 from typing import NamedTuple
@@ -27,6 +28,15 @@ class Url(NamedTuple):
     @property
     def is_address(self) -> bool:
         return canonical(self.host) is None
+
+
+def parse_authority(text: str, default_port: int = 0) -> tuple[str, int] | None:
+    """Parse `HOST[:PORT]` into a canonical name or an IPv4 address, and a port."""
+    match = re.fullmatch(r"([^:]+)(?::([0-9]{1,5}))?", text)
+    if match and 0 < (port := int(match[2] or default_port)) < 65536:
+        with contextlib.suppress(ValueError):
+            return canonical(match[1]) or str(IPv4Address(match[1])), port
+    return None
 
 
 def parse_url(text: str) -> Url:

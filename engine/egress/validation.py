@@ -4,15 +4,20 @@ import ipaddress
 import re
 from collections.abc import Mapping, Sequence
 
-from engine.config import EgressConfig
+from msgspec.structs import replace
+
+from engine.config import EgressConfig, UpstreamProxy
 from engine.egress.floor import parse_exception, reserved
 from engine.egress.names import canonical_pattern
 from engine.egress.policy import EVERYTHING
+from engine.egress.urls import parse_authority
 from engine.errors import InvalidRequest
-from engine.records import Egress, Injection, SecretReference
+from engine.records import Egress, EgressProxy, Injection, ProxyTls, SecretReference
 from engine.util.hop_by_hop import HOP_BY_HOP
 
 MAX_ENTRIES = 1000
+MAX_PROXY_CA_BYTES = 8192
+_MAX_CREDENTIAL_BYTES = 255
 _MAX_RESOLVERS = _MAX_RULES = 10
 _MAX_RULE_HOST, _MAX_HEADERS, _MAX_SECRETS = 128, 20, 32
 _HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]{1,64}")
@@ -27,6 +32,7 @@ def make_egress(
     deny: Sequence[str] = (),
     dns_servers: Sequence[str] | None = None,
     rules: Mapping[str, list[Injection]] | None = None,
+    proxy: EgressProxy | None = None,
 ) -> Egress:
     if len(allow) > MAX_ENTRIES or len(deny) > MAX_ENTRIES:
         raise InvalidRequest(f"the allow and deny lists may hold {MAX_ENTRIES} entries each")
@@ -47,7 +53,36 @@ def make_egress(
         deny_networks=list(deny),
         dns_servers=None if dns_servers is None else _resolvers(dns_servers),
         rules=_rules(rules or {}),
+        proxy=proxy and _proxy(proxy),
     )
+
+
+def make_egress_proxy(
+    address: str, username: str = "", password: str = "", tls: ProxyTls | None = None
+) -> EgressProxy:
+    """Check a sandbox's own proxy. No error quotes a field, since any may hold a password."""
+    if not (place := parse_authority(address.strip())):
+        raise InvalidRequest(
+            "the egress proxy's address must be HOST:PORT, with a name or an IPv4 address"
+        )
+    if password and not username:
+        raise InvalidRequest("the egress proxy's password needs a username")
+    if max(len(username.encode()), len(password.encode())) > _MAX_CREDENTIAL_BYTES:
+        raise InvalidRequest(
+            f"the egress proxy's username and password may have {_MAX_CREDENTIAL_BYTES} bytes each"
+        )
+    if tls and (name := tls.server_name):
+        if not (named := parse_authority(f"{name.strip()}:1")):
+            raise InvalidRequest("the egress proxy's TLS server name must be a name or an address")
+        tls = replace(tls, server_name=named[0])
+    if tls and not (tls.ca.isascii() and len(tls.ca) <= MAX_PROXY_CA_BYTES):
+        raise InvalidRequest(f"the egress proxy's CA may have {MAX_PROXY_CA_BYTES} bytes of PEM")
+    return EgressProxy(*place, username, password, tls=tls)
+
+
+def _proxy(proxy: EgressProxy) -> EgressProxy:
+    checked = make_egress_proxy(proxy.address, proxy.username, proxy.password, proxy.tls)
+    return replace(checked, sealed_password=proxy.sealed_password)
 
 
 def _is_network(entry: str) -> bool:
@@ -125,6 +160,7 @@ def make_egress_config(
     blocked: Sequence[str],
     passthrough: Sequence[str],
     resolvers: Sequence[str],
+    proxy: UpstreamProxy | None = None,
 ) -> EgressConfig:
     """Check the operator's lists."""
     try:
@@ -135,6 +171,7 @@ def make_egress_config(
             resolvers=tuple(
                 str(ipaddress.ip_address(each.partition("%")[0])) for each in resolvers
             ),
+            proxy=proxy,
         )
     except ValueError as error:
         raise InvalidRequest(str(error)) from None

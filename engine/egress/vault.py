@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from msgspec.structs import replace
 
 from engine.errors import AlreadyExists, InvalidRequest, NotFound
-from engine.records import Egress, Secret, SecretReference, new_id
+from engine.records import Egress, EgressProxy, Secret, SecretReference, new_id
 from engine.store.tables import Table
 from engine.util.sealing import Sealer
 from engine.util.tasks import Tasks
@@ -18,6 +18,7 @@ MAX_VALUE_BYTES = 16 * 1024
 MAX_SECRETS = 1000
 RANDOM_HANDLE_PREFIX = "v2."
 _ID_PREFIX = "sec_"
+_SEAL_BYTES = 28  # What sealing adds.
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,128}")
 
 
@@ -116,6 +117,28 @@ class Vault:
                 values[secret.handle] = value
         return values
 
+    def sealed(self, owner: str, egress: Egress) -> Egress:
+        """Return a policy as it is stored, with its proxy's password encrypted."""
+        proxy = self.unsealed(owner, egress).proxy
+        if proxy and proxy.sealed_password:
+            raise InvalidRequest("the egress proxy's password cannot be decrypted; give it again")
+        if not (proxy and proxy.password):
+            return egress
+        sealed = self._sealer.seal(proxy.password.encode(), _proxy_label(owner, proxy))
+        return replace(egress, proxy=replace(proxy, password="", sealed_password=sealed))
+
+    def unsealed(self, owner: str, egress: Egress) -> Egress:
+        """Undo `sealed`. A password that cannot be decrypted stays sealed, so connections fail."""
+        proxy = egress.proxy
+        if not (proxy and len(proxy.sealed_password) > _SEAL_BYTES):
+            return egress
+        password = self._sealer.unseal(proxy.sealed_password, _proxy_label(owner, proxy))
+        if password is None:
+            return egress
+        return replace(
+            egress, proxy=replace(proxy, password=password.decode(), sealed_password=b"")
+        )
+
     async def _apply(self, owner: str, change: Callable[[], Awaitable[Secret]]) -> Secret:
         async def work() -> Secret:
             async with self._lock:
@@ -129,3 +152,7 @@ class Vault:
         if not 0 < len(value.encode()) <= MAX_VALUE_BYTES:
             raise InvalidRequest(f"a secret's value has 1 to {MAX_VALUE_BYTES} bytes")
         return self._sealer.seal(value.encode(), secret_id)
+
+
+def _proxy_label(owner: str, proxy: EgressProxy) -> str:
+    return f"{owner} at {proxy.address}"

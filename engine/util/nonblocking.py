@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import os
+import select
 import socket
 from collections.abc import Callable
 
@@ -17,7 +18,7 @@ async def connect(sock: socket.socket, address: str, port: int) -> None:
         raise OSError(error, os.strerror(error))
 
 
-async def readable(sock: socket.socket) -> None:
+async def readable(sock: socket.socket | select.epoll) -> None:
     loop = asyncio.get_running_loop()
     await _ready(sock.fileno(), loop.add_reader, loop.remove_reader)
 

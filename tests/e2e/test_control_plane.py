@@ -129,10 +129,6 @@ def test_one_origin_routes_by_headers(server, sandbox):
                 iam={"tokens": {"t": {"audience": "a", "token_type": "JWT-SVID"}}}
             ),
         ),
-        (
-            "egress_proxy",
-            lambda: Sandbox.create(network={"egress_proxy": {"address": "a.test:1080"}}),
-        ),
     ],
 )
 def test_what_is_not_supported_is_refused_by_name(server, feature, attempt):

@@ -167,6 +167,14 @@ def nginx():
     return debian_program("nginx", "usr/sbin/nginx")
 
 
+def tinyproxy():
+    return debian_program("tinyproxy-bin", "usr/bin/tinyproxy")
+
+
+def microsocks():
+    return debian_program("microsocks", "usr/bin/microsocks")
+
+
 def postgresql():
     """Return the directory of Debian's PostgreSQL programs."""
     needs = subprocess.check_output(["apt-cache", "depends", "postgresql"], text=True)
@@ -188,6 +196,8 @@ def fetch_clients():
     debian_layer()
     registry_program()
     nginx()
+    tinyproxy()
+    microsocks()
     postgresql()
     if os.uname().machine == "x86_64":
         firecracker_dir()

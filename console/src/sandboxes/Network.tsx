@@ -54,6 +54,7 @@ function LiveNetwork({ sandbox }: Props) {
                 Allowed: <Chips of={policy.allowOut} />,
                 Denied: <Chips of={denied(policy)} />,
                 "DNS servers": policy.dnsServers ? <Chips of={policy.dnsServers} /> : "The host's",
+                ...(policy.egressProxy && { "SOCKS5 proxy": policy.egressProxy.address }),
               }}
             />
           </Section>

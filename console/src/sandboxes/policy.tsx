@@ -10,6 +10,7 @@ export type Policy = {
   denyOut: string[];
   dnsServers: string[] | null;
   rules: Record<string, { transform: { headers: Record<string, string> } }[]>;
+  egressProxy?: { address: string; keep: true };
 };
 
 export type Decision = {

@@ -17,10 +17,11 @@ from engine.cluster.members import template_key
 from engine.cluster.repository import PostgresRepository
 from engine.egress.messages import Site
 from engine.egress.policy import Policy
+from engine.errors import Unavailable
 from engine.history.entries import Sample
 from engine.history.events import EventQuery
 from engine.history.interfaces import Reading
-from engine.records import EventRecord, Options, SandboxRecord
+from engine.records import Egress, EventRecord, Options, SandboxRecord
 from engine.sandboxes.histories import StoredHistories
 from engine.store.repository import Place, SandboxQuery
 
@@ -73,7 +74,6 @@ class SandboxCalls:
     kill_if_paused = _at_its_node("kill_if_paused")
     set_timeout = _at_its_node("set_timeout")
     set_paused_retention = _at_its_node("set_paused_retention")
-    set_egress = _at_its_node("set_egress")
     variables = _at_its_node("variables")
     logs = _from_its_history("logs")
     samples = _from_its_history("samples")
@@ -89,7 +89,12 @@ class SandboxCalls:
             self.locator.remember(record.id, member.lease if member else None)
             return record
 
+        await self._require_support(options.egress)
         return await self._dispatcher.place(Need(template=template_key(owner, template)), call)
+
+    async def set_egress(self, owner: str, sandbox_id: str, egress: Egress) -> None:
+        await self._require_support(egress)
+        await _at_its_node("set_egress")(self, owner, sandbox_id, egress)
 
     async def describe(self, owner: str, sandbox_id: str) -> SandboxDetails:
         record = await self._record(owner, sandbox_id)
@@ -118,6 +123,14 @@ class SandboxCalls:
         self, owner: str, query: EventQuery, limit: int
     ) -> list[EventRecord]:
         return await self._histories.lifecycle_events(owner, query, limit)
+
+    async def _require_support(self, egress: Egress) -> None:
+        """A sandbox may move to any node, so all of them must know what its proxy is."""
+        if egress.proxy is None:
+            return
+        await self._roster.refresh()
+        if not all(each.report.knows_egress_proxies for each in self._roster.serving()):
+            raise Unavailable("an egress proxy cannot be set until every node has been upgraded")
 
     async def _record(self, owner: str, sandbox_id: str) -> SandboxRecord:
         record = await self._repository.get(SandboxRecord, sandbox_id)

@@ -88,4 +88,4 @@ class Presence:
         state = "drained" if self.is_empty else self.wish
         if self._is_stopping or not self.is_ready:
             state = "restarting" if self._is_stopping else "starting"
-        return replace(self.describe(), state=state)
+        return replace(self.describe(), state=state, knows_egress_proxies=True)

@@ -3,6 +3,8 @@
 The guest's own packets are never forwarded.
 """
 
+import asyncio
+import contextlib
 import time
 
 import dns.exception
@@ -18,9 +20,11 @@ from engine.egress.gateway import resolver
 from engine.egress.gateway.tenant import Tenant
 from engine.egress.messages import Decision
 from engine.egress.names import canonical
+from engine.egress.upstream import STAND_IN
 
 MAX_QUERY_BYTES = 1232
 _TTL_S = 30
+_STAND_IN_AFTER_S = 1
 # HTTPS and SVCB are left out: they carry the keys for encrypted hellos.
 _OTHER_TYPES = {
     RdataType[name] for name in ("CNAME", "MX", "TXT", "NS", "SRV", "SOA", "PTR", "CAA")
@@ -89,8 +93,14 @@ async def _look_up(
     """Return the records that answer `question`, or None if the name does not exist."""
     policy = tenant.policy
     if question.rdtype == RdataType.A:
-        found = await tenant.addresses(name, open_resolvers or policy.resolvers)
-        if found is None:
+        resolvers, found = open_resolvers or policy.resolvers, None
+        if policy.stands_in(name):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_STAND_IN_AFTER_S):
+                    found = await tenant.addresses_if_any(name, resolvers)
+            if not found:
+                return [dns.rrset.from_text(question.name, _TTL_S, "IN", "A", STAND_IN)]
+        elif (found := await tenant.addresses(name, resolvers)) is None:
             return None
         shown = [
             address

@@ -35,6 +35,8 @@ async def serve_flow(route: Route, guest: socket.socket) -> None:
             await _carry(route, guest, presented)
         except Refused as refusal:
             route.audit("connection", False, refusal.reason, str(refusal))
+            if presented is None and route.port == HTTP and route.has_proxy:
+                presented = await sockets.peek(guest, sniff_http)  # A reset would not say why.
             if presented and (presented.http or presented.name):
                 guest.recv(2 * MAX_HEAD_BYTES)  # Unread bytes would turn the close into a reset.
                 guest.send(refusal_response(refusal) if presented.http else _ACCESS_DENIED_ALERT)
@@ -93,19 +95,11 @@ async def _splice(
 
 async def _serve_dns(route: Route, guest: socket.socket) -> None:
     loop = asyncio.get_running_loop()
-
-    async def read(count: int) -> bytes:
-        data = b""
-        while len(data) < count:
-            if not (more := await loop.sock_recv(guest, count - len(data))):
-                raise EOFError
-            data += more
-        return data
-
     sockets.end_gently(guest)
     while True:
         async with asyncio.timeout(_DNS_IDLE_S):
-            packet = await read(int.from_bytes(await read(2)))
+            length = int.from_bytes(await sockets.read_exactly(guest, 2))
+            packet = await sockets.read_exactly(guest, length)
         # The tap's packet limit does not count queries over TCP.
         await route.tenant.handshakes.wait()
         reply = await dns_service.answer(route.tenant, packet, route.address, 65535)

@@ -2,49 +2,57 @@
 
 import asyncio
 import contextlib
+from typing import Literal
 
 import h11
 
-from engine.egress.floor import Floor
-from engine.egress.gateway import leaves, resolver
-from engine.egress.gateway.route import dial_first
+from engine.egress.gateway import leaves
+from engine.egress.gateway.dialling import dial_first, locate
+from engine.egress.gateway.requests import Refused
 from engine.egress.messages import POST_TIMEOUT_S, Post, PostResult, Site
+from engine.egress.policy import Policy
+from engine.egress.upstream import Upstream
 from engine.egress.urls import Url, parse_url
+from engine.records import Egress
 
 _KEPT_BYTES = 1024  # Of the reply's headers, and again of its body.
 _READ_BYTES = 16 * 1024
+_FAILURES: dict[str, Literal["dns", "refused"]] = {
+    "lookup_failed": "dns",
+    "no_address": "dns",
+    "private_address": "refused",
+}
 
 
 async def post(request: Post, site: Site) -> PostResult:
     """Redirects are not followed, and each address is checked and then dialled as it is."""
-    url, floor = parse_url(request.url), Floor(site.blocked, site.exceptions, site.closed)
+    url, policy = parse_url(request.url), Policy(Egress(), site)
     try:
         async with asyncio.timeout(POST_TIMEOUT_S):
-            found = (
-                [url.host] if url.is_address else await resolver.addresses(url.host, site.resolvers)
-            )
-            if not found:
-                return PostResult(failure="dns", message=f"{url.host} has no IPv4 address")
-            if not (addresses := [each for each in found if not floor.blocks(each, url.port)]):
-                message = "its address is private or the host's, and the operator has not opened it"
-                return PostResult(failure="refused", message=message)
-            return await _exchange(request, url, addresses)
-    except resolver.LookupFailed:
-        return PostResult(failure="dns", message=f"no resolver answered for {url.host}")
+            found = await locate(policy, url.host, url.port, strict=request.only_vet)
+            if request.only_vet:
+                return PostResult()
+            return await _exchange(request, url, found, policy.upstream)
+    except Refused as refusal:
+        if failure := _FAILURES.get(refusal.reason):
+            return PostResult(failure=failure, message=str(refusal))
+        return PostResult(failure="transport", message=f"{refusal.reason}: {refusal}")
     except TimeoutError:
         return PostResult(failure="timeout", message=f"no reply came within {POST_TIMEOUT_S} s")
     except (OSError, ValueError, h11.ProtocolError) as error:
         return PostResult(failure="transport", message=(str(error) or repr(error))[:300])
 
 
-async def _exchange(request: Post, url: Url, addresses: list[str]) -> PostResult:
+async def _exchange(
+    request: Post, url: Url, found: list[str], upstream: Upstream | None
+) -> PostResult:
     http = h11.Connection(h11.CLIENT)
     headers = request.headers | {"host": url.authority, "content-length": str(len(request.body))}
     head = h11.Request(
         method="POST", target=url.target, headers=[*headers.items(), ("connection", "close")]
     )
     reader, writer = await asyncio.open_connection(
-        sock=await dial_first(addresses, url.port),
+        sock=await dial_first(found, url.port, upstream, None if url.is_address else url.host),
         ssl=leaves.for_upstream() if url.tls else None,
         server_hostname=url.host if url.tls else None,
     )

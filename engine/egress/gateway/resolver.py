@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 
 import dns.asyncquery
 import dns.exception
@@ -12,6 +13,9 @@ import dns.rdatatype
 _TRY_TIMEOUT_S, _TOTAL_TIMEOUT_S = 2, 8
 _MAX_ALIASES = 4
 _MAX_ADDRESSES = 16
+_PATIENCE_S = _TRY_TIMEOUT_S + 1  # Enough for a second try.
+_SILENCE_KEPT_S, _MAX_SILENCES = 60, 1024
+_silent_until: dict[tuple[str, ...], float] = {}
 
 
 class LookupFailed(Exception):
@@ -57,3 +61,20 @@ async def addresses(name: str, resolvers: list[str]) -> list[str] | None:
             return [record.address for record in chain.answer or ()][:_MAX_ADDRESSES]
         name = chain.canonical_name.to_text(omit_final_dot=True)
     raise LookupFailed
+
+
+async def addresses_if_any(name: str, resolvers: list[str]) -> list[str]:
+    """Look up a name that a proxy can resolve, and that the resolvers may never answer for."""
+    key = name, *resolvers
+    if time.monotonic() < _silent_until.get(key, 0):
+        return []
+    try:
+        async with asyncio.timeout(_PATIENCE_S):
+            return await addresses(name, resolvers) or []
+    except LookupFailed:
+        return []
+    except TimeoutError:  # Remembered, or every connection would wait as long.
+        if len(_silent_until) >= _MAX_SILENCES:
+            _silent_until.clear()
+        _silent_until[key] = time.monotonic() + _SILENCE_KEPT_S
+        return []

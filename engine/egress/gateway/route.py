@@ -1,21 +1,17 @@
 """Tracks where one connection is going, and whether the policy still allows it."""
 
-import asyncio
-import contextlib
 import socket
 import time
 from typing import Literal
 
-from engine.egress.gateway import sockets
+from engine.egress.gateway import dialling
+from engine.egress.gateway.dialling import DIAL_TIMEOUT_S, LAST_DIAL_TIMEOUT_S, MAX_DIALS
+from engine.egress.gateway.dialling import dial_first as dial_first
 from engine.egress.gateway.requests import Refused
 from engine.egress.gateway.resolver import LookupFailed
 from engine.egress.gateway.tenant import Tenant
 from engine.egress.messages import Decision
 from engine.egress.policy import Mode, Verdict
-from engine.util.nonblocking import connect
-
-_DIAL_TIMEOUT_S, _LAST_DIAL_TIMEOUT_S = 4, 15
-_MAX_DIALS = 4
 
 
 class Route:
@@ -24,9 +20,16 @@ class Route:
         self.name: str | None = None
         self.verdict: Verdict | None = None
         self._dialled: str | None = None
+        self._passed_name = False
+        self._proxy = tenant.policy.egress.proxy
+
+    @property
+    def has_proxy(self) -> bool:
+        return bool(self._proxy or self.tenant.policy.upstream)
 
     def judge(self) -> Verdict:
         self.verdict = self.tenant.policy.judge(self.address, self.port, self.name)
+        self._proxy = self.tenant.policy.egress.proxy
         return self.verdict
 
     def revoked(self) -> bool:
@@ -36,6 +39,10 @@ class Route:
         policy = self.tenant.policy
         now = policy.judge(self.address, self.port, self.name)
         if now.mode is not self.verdict.mode or (now.resolve and not self.verdict.resolve):
+            return True
+        if policy.egress.proxy != self._proxy:
+            return True
+        if self.name and self._passed_name and not policy.passes_name(self.name, self.port):
             return True
         if self.name and self._dialled:
             return policy.vet(self._dialled, self.port, self.name).mode is Mode.DENY
@@ -50,9 +57,15 @@ class Route:
         )
 
     async def dial(self) -> socket.socket:
-        """Resolve once, vet each address, and connect to that very address."""
+        """Resolve once, vet each address, and connect to that very address.
+
+        Only where `Policy.passes_name` says so is a proxy asked for the name instead.
+        """
         assert self.verdict
         name = self.name if self.verdict.resolve else None
+        if name and await self._may_pass(name):
+            self._passed_name = True
+            return await self._connect(name, name, LAST_DIAL_TIMEOUT_S)
         candidates = await self._resolve(name) if name else [self.address]
         refusal, dials = Refused(502, "no_address", f"{name} has no IPv4 address"), 0
         for address in candidates:
@@ -63,39 +76,53 @@ class Route:
                 refusal = refusal if dials else Refused(403, vetted.reason, vetted.detail)
                 continue
             self._dialled, dials = address if name else None, dials + 1
-            last = dials == _MAX_DIALS or address == candidates[-1]
+            last = dials == MAX_DIALS or address == candidates[-1]
             try:
-                return await _connect(
-                    address, self.port, _LAST_DIAL_TIMEOUT_S if last else _DIAL_TIMEOUT_S
+                return await self._connect(
+                    address, name, LAST_DIAL_TIMEOUT_S if last else DIAL_TIMEOUT_S
                 )
-            except OSError as error:
-                refusal = Refused(502, "unreachable", error.strerror or "no answer")
+            except Refused as failure:
+                if failure.reason != "unreachable":  # A proxy would fail the next address too.
+                    raise
+                refusal = failure
             if last:
                 break
         raise refusal
 
-    async def _resolve(self, name: str) -> list[str]:
+    async def _may_pass(self, name: str) -> bool:
+        """Whether to ask a proxy for the name. Raise if it has an address that is refused."""
+        policy = self.tenant.policy
+        if not policy.passes_name(name, self.port):
+            return False
+        # A resolver that the caller chose could hide an internal name from this check.
+        resolvers = policy.resolvers if self._proxy else policy.site.resolvers
+        found = await self.tenant.addresses_if_any(name, resolvers)
+        policy = self.tenant.policy
+        for address in found:  # The proxy may choose any of them.
+            if (vetted := policy.vet(address, self.port, name)).mode is Mode.DENY:
+                raise Refused(403, vetted.reason, vetted.detail)
+        upstream = None if self._proxy else policy.upstream
+        direct = upstream and any(upstream.skips_address(each, self.port) for each in found)
+        return not direct and policy.passes_name(name, self.port)
+
+    async def _connect(self, host: str, name: str | None, timeout_s: float) -> socket.socket:
+        policy, proxy = self.tenant.policy, self._proxy
+        if (proxy and proxy.tls) or (policy.upstream and policy.upstream.proxy.tls):
+            await self.tenant.handshakes.wait()
+        if proxy:
+            lookups = self.tenant.lookups
+            return await dialling.dial_by_socks(policy, proxy, lookups, host, self.port, timeout_s)
         try:
-            return await self.tenant.addresses(name, self.tenant.policy.resolvers) or []
+            return await dialling.dial(policy.upstream, host, self.port, timeout_s, name)
+        except OSError as error:
+            raise Refused(502, "unreachable", error.strerror or "no answer") from None
+
+    async def _resolve(self, name: str) -> list[str]:
+        policy = self.tenant.policy
+        # With a resolver of the caller's, an exception's name would lead anywhere past the proxy.
+        excepted = policy.upstream and policy.upstream.skips_name(name, self.port)
+        resolvers = policy.site.resolvers if excepted else policy.resolvers
+        try:
+            return await self.tenant.addresses(name, resolvers) or []
         except LookupFailed:
             raise Refused(502, "lookup_failed", f"no resolver answered for {name}") from None
-
-
-async def _connect(address: str, port: int, timeout_s: float) -> socket.socket:
-    sock = sockets.prepare(socket.socket())
-    try:
-        async with asyncio.timeout(timeout_s):
-            await connect(sock, address, port)
-    except BaseException:
-        sock.close()
-        raise
-    return sock
-
-
-async def dial_first(addresses: list[str], port: int) -> socket.socket:
-    """Connect to the first of these addresses that answers. The caller has vetted them."""
-    *earlier, last = addresses[:_MAX_DIALS]
-    for address in earlier:
-        with contextlib.suppress(OSError):
-            return await _connect(address, port, _DIAL_TIMEOUT_S)
-    return await _connect(last, port, _LAST_DIAL_TIMEOUT_S)

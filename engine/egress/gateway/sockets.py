@@ -28,10 +28,29 @@ def prepare(sock: socket.socket) -> socket.socket:
     return sock
 
 
+class PairedSocket(socket.socket):
+    """One end of a socket pair. A pair has no resets, so its other end is told how it is to end."""
+
+    def __init__(self, fileno: int) -> None:
+        super().__init__(fileno=fileno)
+        self.gentle = asyncio.Event()
+
+
 def end_gently(sock: socket.socket) -> None:
     """Make closing `sock` deliver any unsent data, instead of resetting the connection."""
+    if isinstance(sock, PairedSocket):
+        sock.gentle.set()
     with contextlib.suppress(OSError):
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 0, 0))
+
+
+async def read_exactly(sock: socket.socket, count: int) -> bytes:
+    loop, data = asyncio.get_running_loop(), b""
+    while len(data) < count:
+        if not (more := await loop.sock_recv(sock, count - len(data))):
+            raise EOFError
+        data += more
+    return data
 
 
 async def peek(sock: socket.socket, sniff: Callable[[bytes], Presented | None]) -> Presented:

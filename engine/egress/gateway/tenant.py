@@ -35,6 +35,12 @@ class Tenant:
         async with self.lookups:
             return await resolver.addresses(name, resolvers)
 
+    async def addresses_if_any(self, name: str, resolvers: list[str]) -> list[str]:
+        if name in self.policy.site.mirrors:
+            return self.policy.site.mirrors[name]
+        async with self.lookups:
+            return await resolver.addresses_if_any(name, resolvers)
+
     def audit(self, decision: Decision) -> None:
         """Report a decision to the server. Decisions over the rate limit are only counted."""
         if self._reports.take() and self._report(decision):

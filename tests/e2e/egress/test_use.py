@@ -70,7 +70,7 @@ def test_precedence_is_e2bs(internet):
             "set by the gateway",
         ),
         ({"rules": {"a.test": [{"block": True}]}}, "block"),
-        ({"egressProxy": {"address": "a.test:1080"}}, "COMPATIBILITY.md"),
+        ({"egressProxy": {"address": "a.test"}}, "HOST:PORT"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
