@@ -63,6 +63,7 @@ node:
   maxUnavailable: 1
   # The first start builds the guests' images.
   startupTimeoutSeconds: 3600
+  # For what must come from a Secret, such as an E2B_COMPAT_UPSTREAM_PROXY with a password.
   env: []
   volumes: []
   volumeMounts: []
