@@ -98,15 +98,6 @@ class Settings(msgspec.Struct, frozen=True, dict=True):
     egress_resolvers: Annotated[
         list[str], Meta(description="DNS servers for sandboxes, if not the host's")
     ] = []
-    upstream_proxy: Annotated[
-        str | None, Meta(description="an HTTP proxy for sandboxes: http://USER:PASSWORD@HOST:PORT")
-    ] = None
-    upstream_proxy_exceptions: Annotated[
-        list[str], Meta(description="names and networks that are dialled directly, as in NO_PROXY")
-    ] = []
-    upstream_proxy_resolves: Annotated[
-        bool, Meta(description="give the proxy names to resolve, in place of addresses; weaker")
-    ] = False
     store_reserve_mib: Annotated[
         int, Meta(ge=256, le=2**32, description="kept free for pauses, and for light writers")
     ] = 4096
@@ -156,6 +147,16 @@ class Settings(msgspec.Struct, frozen=True, dict=True):
     ] = None
     durable_pauses: Annotated[
         bool, Meta(description="have a node answer a pause only once it is in the object store")
+    ] = False
+
+    upstream_proxy: Annotated[
+        str | None, Meta(description="an HTTP proxy for sandboxes: http://USER:PASSWORD@HOST:PORT")
+    ] = None
+    upstream_proxy_exceptions: Annotated[
+        list[str], Meta(description="names and networks that are dialled directly, as in NO_PROXY")
+    ] = []
+    upstream_proxy_resolves: Annotated[
+        bool, Meta(description="give the proxy names to resolve, in place of addresses; weaker")
     ] = False
 
     @functools.cached_property

@@ -92,9 +92,9 @@ class SandboxCalls:
         await self._require_support(options.egress)
         return await self._dispatcher.place(Need(template=template_key(owner, template)), call)
 
-    async def set_egress(self, owner: str, sandbox_id: str, egress: Egress) -> None:
-        await self._require_support(egress)
-        await _at_its_node("set_egress")(self, owner, sandbox_id, egress)
+    async def set_egress(self, owner: str, sandbox_id: str, *positional: Any, **named: Any) -> None:
+        await self._require_support(*positional, **named)
+        await _at_its_node("set_egress")(self, owner, sandbox_id, *positional, **named)
 
     async def describe(self, owner: str, sandbox_id: str) -> SandboxDetails:
         record = await self._record(owner, sandbox_id)
