@@ -12,6 +12,7 @@ VARIABLES = {
             "CURL_CA_BUNDLE",
             "GIT_SSL_CAINFO",
             "CARGO_HTTP_CAINFO",
+            "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
         ),
         _BUNDLE,
     ),
