@@ -43,7 +43,8 @@ def serving(name, address):
     )
     port = server.add_secure_port(address, grpc.ssl_server_credentials([(pem, pem)]))
     server.start()
+    service.stop = lambda: server.stop(None).wait()
     try:
         yield service, port
     finally:
-        server.stop(None).wait()
+        service.stop()

@@ -167,11 +167,21 @@ class _Exchange:
     async def _relay_body(self, *, in_messages: bool) -> None:
         masker = (MessageMasker if in_messages and self._secrets else Masker)(self._secrets)
         try:
-            while data := await self._origin.read():
+            while data := await self._read_body():
                 await self._guest.write(masker.feed(data))
         except CompressedMessage:
             raise Refused(502, "encoded_reply", _COMPRESSED) from None
         await self._guest.write(masker.finish())
+
+    async def _read_body(self) -> bytes:
+        try:
+            return await self._origin.read()
+        except StreamCut as cut:
+            if cut.code != ErrorCodes.INTERNAL_ERROR:
+                raise
+        except (OSError, h11.ProtocolError):
+            pass
+        raise Refused(502, "bad_upstream_reply", f"{self._name} broke off its reply")
 
     def _masked(self, headers: Headers) -> Headers:
         mask = Masker(self._secrets).whole

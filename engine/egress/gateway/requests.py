@@ -83,6 +83,8 @@ def from_http2(fields: Headers, *, ends: bool) -> h11.Request:
         headers.insert(0, (b"host", pseudo[b":authority"]))
     if b"content-length" not in sent and not ends:
         headers.append((b"transfer-encoding", b"chunked"))
+    elif b"content-length" not in sent and pseudo[b":method"] in (b"POST", b"PUT", b"PATCH"):
+        headers.append((b"content-length", b"0"))  # Servers of HTTP/1.1 insist on a length.
     try:
         request = h11.Request(method=pseudo[b":method"], target=pseudo[b":path"], headers=headers)
     except h11.LocalProtocolError:

@@ -182,7 +182,7 @@ def test_everyday_clients_work_through_interception(internet, tmp_path):
     websocket = "w = new WebSocket('wss://allowed.test/websocket'); w.onopen = () => w.send('echo'); w.onmessage = m => console.log(m.data)"
     for command, expected in {
         f"curl -s {site}/page": "a page",
-        f"head -c 3M /dev/zero | curl -sv --data-binary @- {site}/page 2>&1 | grep -o '100 *'": "100",
+        f"head -c 3M /dev/zero | curl -sv --http1.1 --data-binary @- {site}/page 2>&1 | grep -o '100 *'": "100",
         f"head -1 <(curl -sN {site}/events 2> /dev/null)": "data: tick",
         f"git clone -q {site}/repo && cat repo/file": "from git",
         f"pip install -q --index-url {site}/simple tiny && python -m tiny": "from pip",

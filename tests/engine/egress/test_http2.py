@@ -200,6 +200,16 @@ def test_a_cancelled_call_ends_at_the_origin_and_spares_the_connection(gateway, 
     assert gateway.dials == 1
 
 
+def test_a_stream_whose_server_goes_away_ends_in_a_status_that_clients_retry(echo, channel):
+    outbox = queue.Queue()
+    call = channel.stream_stream("/Echo/Chat")(iter(outbox.get, None), timeout=120)
+    outbox.put(b"one")
+    assert next(call) == b"one"
+    echo.stop()
+    assert call.code() == grpc.StatusCode.UNAVAILABLE
+    outbox.put(None)
+
+
 def test_a_grpc_client_is_told_why_it_was_refused(gateway, channel):
     gateway.tenant.adopt(
         Plan(
