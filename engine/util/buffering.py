@@ -22,6 +22,11 @@ def note(kind: str, size: int) -> None:
         account.note(kind, size)
 
 
+def forget(kind: str) -> None:
+    if account := _current.get():
+        account.forget(kind)
+
+
 def keep_small(transport: asyncio.WriteTransport) -> None:
     """Make a transport push back early. One with TLS would first queue 768 KiB."""
     transport.set_write_buffer_limits(_WATERMARK_BYTES)

@@ -28,7 +28,6 @@ async def secure(sock: socket.socket, server_name: str, ca: str = "") -> socket.
 
     `ca` replaces the host's trust. If this raises, the caller still has to close `sock`.
     """
-    buffering.note("tls hop", _HELD_BYTES)
     session = _Session(sock, _context(ca), server_name)
     await session.shake_hands()
     with contextlib.ExitStack() as stack:
@@ -132,7 +131,10 @@ class _Pump:
         self._hung_up = asyncio.Event()
 
     async def run(self) -> None:
-        with self._inner, self._hangup:
+        label = f"hop {id(self)}"  # One flow may have many.
+        with self._inner, self._hangup, contextlib.ExitStack() as stack:
+            buffering.note(label, _HELD_BYTES)
+            stack.callback(buffering.forget, label)
             with self._session.sock:
                 whole = await self._copy()
                 if whole:
