@@ -1,7 +1,9 @@
 """Tracks where one connection is going, and whether the policy still allows it."""
 
+import asyncio
 import socket
 import time
+import weakref
 from typing import Literal
 
 from engine.egress.gateway import dialling
@@ -20,6 +22,8 @@ class Route:
         self.name: str | None = None
         self.verdict: Verdict | None = None
         self._dialled: str | None = None
+        # The streams of HTTP/2 may need several addresses. Each is held by its socket or dialler.
+        self._in_use = weakref.WeakKeyDictionary[object, str]()
         self._passed_name = False
         self._proxy = tenant.policy.egress.proxy
 
@@ -44,9 +48,8 @@ class Route:
             return True
         if self.name and self._passed_name and not policy.passes_name(self.name, self.port):
             return True
-        if self.name and self._dialled:
-            return policy.vet(self._dialled, self.port, self.name).mode is Mode.DENY
-        return False
+        vetted = (policy.vet(each, self.port, self.name or "") for each in self._in_use.values())
+        return any(each.mode is Mode.DENY for each in vetted)
 
     def audit(
         self, kind: Literal["connection", "request"], allowed: bool, reason: str, detail: str
@@ -76,11 +79,16 @@ class Route:
                 refusal = refusal if dials else Refused(403, vetted.reason, vetted.detail)
                 continue
             self._dialled, dials = address if name else None, dials + 1
+            if name:
+                self._in_use[asyncio.current_task()] = address
             last = dials == MAX_DIALS or address == candidates[-1]
             try:
-                return await self._connect(
+                sock = await self._connect(
                     address, name, LAST_DIAL_TIMEOUT_S if last else DIAL_TIMEOUT_S
                 )
+                if name:
+                    self._in_use[sock] = address
+                return sock
             except Refused as failure:
                 if failure.reason != "unreachable":  # A proxy would fail the next address too.
                     raise

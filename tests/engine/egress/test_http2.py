@@ -349,6 +349,26 @@ def test_streams_to_a_site_of_http1_share_a_bounded_number_of_connections(gatewa
         assert [next(heads).headers[0] for _ in numbers] == [(":status", "201")] * len(numbers)
 
 
+async def test_an_update_cuts_a_connection_for_any_address_that_it_uses():
+    async def connect(*_):
+        return socket.socket()
+
+    async def resolve(_):
+        return [next(addresses)]
+
+    addresses, egress = (
+        iter(["93.184.1.1", "93.184.1.2"]),
+        {"rules": {NAME: [Injection("X", ["y"])]}},
+    )
+    route = Route(Tenant(Plan(make_egress(**egress), {}, b""), Site(), print), "93.184.1.3", 443)
+    route.name, route._connect, route._resolve = NAME, connect, resolve
+    route.judge()
+    with await route.dial(), await route.dial():
+        assert not route.revoked()
+        route.tenant.adopt(Plan(make_egress(deny=["93.184.1.1"], **egress), {}, b""), Site())
+        assert route.revoked()
+
+
 def head(number, *more, flags=("END_HEADERS",)):
     block = hpack.Encoder().encode(
         [*stream_fields(NAME, "/Echo/Chat", "POST"), *more], huffman=False

@@ -58,7 +58,7 @@ def test_the_gateway_cuts_the_stalled_flows_of_the_greediest_sandbox(
     monkeypatch.setattr(listeners.Listeners, "_ledger", ledger)
     monkeypatch.setattr(listeners, "serve_flow", carry)
     monkeypatch.setattr(Route, "dial", dial)
-    monkeypatch.setattr(leaves, "for_upstream", lambda: trust)
+    monkeypatch.setattr(leaves, "for_origin", lambda **_: trust)
 
     async def answer(reader, writer):
         writers.append(writer)
