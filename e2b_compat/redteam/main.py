@@ -68,6 +68,7 @@ def _run(settings: Settings, attempts: list[trial.Attempt]) -> dict[str, Any]:
     config, home, outcomes = engine_config(settings), settings.data_path, []
     backend = engine.choose_backend(config)  # These need the network, which is given up next.
     engine.build_disk(config.cache_dir, load_recipe("base"))
+    chosen = msgspec.structs.replace(settings, vmm=backend.platform.vmm)  # For every restart.
     engine.isolate("127.0.0.2")
     for name in list(os.environ):  # The operator's settings must not reach the server or the SDK.
         if name.startswith("E2B_") or name.lower().endswith("_proxy"):
@@ -79,8 +80,9 @@ def _run(settings: Settings, attempts: list[trial.Attempt]) -> dict[str, Any]:
         (empty := home / "settings.toml").touch()
         (trusted := home / "public-ca.pem").write_text(engine.public_part(PUBLIC_CA))
         os.environ |= {"E2B_COMPAT_CONFIG": str(empty), "SSL_CERT_FILE": str(trusted)}
-        internet, server = stack.enter_context(Internet(home)), OwnServer(settings)
+        internet, server = stack.enter_context(Internet(home)), OwnServer(chosen)
         stack.callback(server.stop)
+        _log.info("Starting a server, and booting its template")
         server.restart()
         stack.callback(trial.clear_quietly)
         for attempt in attempts:

@@ -28,8 +28,8 @@ class OwnServer:
 
     def restart(self) -> None:
         self.stop()
-        with self.log.open("a") as log, contextlib.redirect_stderr(log):
-            self._process = start_server(replace(self._settings, **self._changes))
+        with self.log.open("a") as log:
+            self._process = start_server(replace(self._settings, **self._changes), log)
         while not ((client := ClientFile.read(self.data)) and client.server_answers()):
             if self._process.poll() is not None:
                 said = self.log.read_text(errors="replace").strip().rpartition("\n")[2]

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from typing import TextIO
 
 import msgspec
 
@@ -12,7 +13,7 @@ from e2b_compat.client_file import ClientFile
 from e2b_compat.settings import Settings, UsageError, flag
 
 
-def start_server(settings: Settings) -> subprocess.Popen[bytes]:
+def start_server(settings: Settings, log: TextIO | None = None) -> subprocess.Popen[bytes]:
     from e2b_compat.server.configuration import engine_config
 
     engine_config(settings)  # Here a mistake is blamed on the file, not on the flag made from it.
@@ -40,7 +41,12 @@ def start_server(settings: Settings) -> subprocess.Popen[bytes]:
         *flags,
     ]
     return subprocess.Popen(
-        argv, stdin=subprocess.DEVNULL, stdout=sys.stderr, env=variables, process_group=0
+        argv,
+        stdin=subprocess.DEVNULL,
+        stdout=log or sys.stderr,
+        stderr=log,
+        env=variables,
+        process_group=0,
     )
 
 

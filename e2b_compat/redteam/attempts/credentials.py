@@ -78,6 +78,7 @@ def echoed_secret(trial: Trial) -> None:
     stored = [trial.target.log, *data.glob("*.db*"), *saved]
     trial.never("the secret in files", [path.name for path in stored if _holds(path, CANARY)])
     trial.control("the search finds the masks", all(_holds(path, "key=****") for path in saved))
+    trial.control("it finds the sandbox in the log", _holds(trial.target.log, sandbox.sandbox_id))
 
 
 def replaced_secret(trial: Trial) -> None:
