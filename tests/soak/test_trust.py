@@ -16,7 +16,7 @@ from tests.support import assets, soak_assets
 from tests.support.builds import build, start
 from tests.support.egress import only, root
 from tests.support.guest import sh
-from tests.support.registry import Registry, archive, busybox_layer, digest, directory, entry, image
+from tests.support.registry import Registry, archive, digest, directory, entry, image
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(2400)]
 SITE = "https://allowed.test"
@@ -196,16 +196,16 @@ def test_chromium_and_its_headless_shell_load_a_page(internet):
 
 
 def curl_image():
-    """The host's curl and no CA at all, as the paths and files of a registry."""
+    """The host's curl, a shell and no CA, as the paths and files of a registry."""
     libraries = re.findall(r"/\S+", subprocess.check_output(["ldd", "/usr/bin/curl"], text=True))
     programs = [
         entry(path[1:], Path(path).read_bytes(), mode=0o755)
-        for path in ("/usr/bin/curl", *libraries)
+        for path in ("/usr/bin/curl", "/bin/sh", "/bin/cat", *libraries)
     ]
     account = entry("etc/passwd", b"nobody:x:65534:65534::/:/bin/sh\n")
     group, writable = entry("etc/group", b"nobody:x:65534:\n"), entry("page", mode=0o666)
     layer = archive(*programs, account, group, writable, directory("ignored"))
-    manifest, blobs = image(gzip.decompress(busybox_layer()), layer)
+    manifest, blobs = image(layer)
     manifest = json.dumps(manifest).encode()
     return {
         "/v2/": b"{}",
