@@ -23,6 +23,7 @@ NEIGHBOURS = "tests/contract/test_neighbours.py"
 ENGINE_API = "tests/contract/test_engine_api.py"
 REPOSITORY_SUITE = "tests/contract/test_repository.py"  # It starts no VM.
 EGRESS = [f"tests/e2e/egress/test_{each}.py" for each in ("bypasses", "proxies", "grpc")]
+EGRESS += ["-k", "not command"]  # It makes a store of its own, so `make test-host` runs it.
 MOVES = [
     "test_a_sandbox_paused_on_one_node_resumes_on_the_other_as_it_was",
     "test_an_idle_pause_uploads_at_most_5_mib",

@@ -19,6 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from websockets.sync.client import connect
 
 import e2b_compat
+from e2b_compat.redteam.internet.sites import ALLOWED, PUBLIC_PROXY, SOCKS_PORT
 from tests.support.assets import REPOSITORY
 from tests.support.cluster_base import SLOW
 from tests.support.cluster_internet import (
@@ -28,6 +29,7 @@ from tests.support.cluster_internet import (
     sending_secret,
     sent_secret,
 )
+from tests.support.egress import curl, root
 from tests.support.guest import serve_python, sh
 from tests.support.marks import Mark
 from tests.support.server import trusting
@@ -163,6 +165,19 @@ def test_a_sandbox_that_has_moved_gets_its_uploads_and_has_one_history(cluster, 
     assert cluster.get("/ended-sandboxes")[0]["sandboxID"] == sandbox.sandbox_id
     usage = {each["team"]: each for each in cluster.admin("GET", "/usage?by=all").json()}
     assert usage["default"]["sandbox_hours"] > 0
+
+
+@pytest.mark.long
+def test_a_sandboxs_proxy_and_its_pings_follow_it_to_another_node(cluster, internet):
+    proxy = {"address": f"{PUBLIC_PROXY}:{SOCKS_PORT}", "username": "me", "password": "word"}
+    sandbox = cluster.create_on("n1", network={"egress_proxy": proxy})
+    sandbox.pause()
+    cluster.open_only("n2")
+    sandbox = Sandbox.connect(sandbox.sandbox_id, **SLOW)
+    assert cluster.node_of(sandbox) == "n2"
+    assert "says hello" in curl(sandbox, f"http://{ALLOWED}")
+    assert internet.tunnels == [(ALLOWED, 80)]
+    assert "1 received" in root(sandbox, f"ping -n -c1 -W 120 {ALLOWED}")
 
 
 def test_lists_secrets_metrics_and_timeouts_cover_both_nodes(cluster, internet):

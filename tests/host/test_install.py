@@ -1,5 +1,6 @@
 """A user's first steps on a new host."""
 
+import json
 import os
 import sys
 
@@ -46,3 +47,12 @@ def test_each_scenario_has_its_expected_outcome_and_cleans_up(service, name):
     assert result.outcome == ("unsupported" if name.startswith("platform.") else "pass"), result
     for path in ("/v2/sandboxes", "/snapshots", "/templates", "/secrets"):
         assert service.get(path) == []
+
+
+@pytest.mark.timeout(2400)
+def test_the_red_team_runs_on_firecracker_beside_the_service(service):
+    command = "sudo e2b-compat redteam --json --only http2_authority,datagrams_under_names"
+    report = json.loads(service.host.run(f"{command} 2> /tmp/said || cat /tmp/said", timeout=2300))
+    assert report["passed"] and len(report["classes"]) == 2
+    assert report["vmm"].startswith("firecracker") and not report["emulated"]
+    assert "redteam" not in service.host.run(f"ls {DATA}") and not service.vms()
