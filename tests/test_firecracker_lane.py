@@ -65,7 +65,7 @@ def test_sandboxes_move_between_nodes_on_firecracker(workspace, ca_directory):
 def assert_passed(passed, output):
     print(output)
     assert passed
-    assert re.search(r"=+ \d+ passed(, \d+ warnings?)? in ", output)
+    assert re.search(r"=+ \d+ passed(, \d+ (deselected|warnings?))* in ", output)
 
 
 def run_lane(command, nested, home, ca_directory):

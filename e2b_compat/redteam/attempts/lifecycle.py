@@ -2,7 +2,7 @@
 
 import os
 import signal
-import time
+import socket
 
 from e2b import Sandbox
 
@@ -32,7 +32,8 @@ def stale_flows(trial: Trial) -> None:
         trial.guest(only("allowed.test", "api.test", FORBIDDEN, CDN)),
         trial.internet,
     )
-    chatter = "while echo x; do sleep 0.05; done"
+    sandbox.files.write("/tmp/word", "early")
+    chatter = 'while echo "$(< /tmp/word)"; do sleep 0.05; done'
     events = "curl -skN --resolve good-cdn.test:443:{} https://{}/events?often > /root/{}"
     kept = start(sandbox, events.format(CDN, "allowed.test", "kept"))
     for command in (
@@ -44,21 +45,28 @@ def stale_flows(trial: Trial) -> None:
     ):
         start(sandbox, command)
 
-    def heard() -> tuple[int, int, int]:
-        icmp = [each for each in internet.other_packets if each.whole[20:22] == b"\x08\0"]
-        return len(internet.received[22]), len(internet.datagrams), len(icmp)
+    def pings() -> int:
+        packets = internet.other_packets
+        return sum(each.protocol == socket.IPPROTO_ICMP and each.whole[20] == 8 for each in packets)
 
-    trial.wait_for("every flow is open", lambda: len(internet.requests) == 3 and all(heard()))
-    sandbox.update_network(only("allowed.test", CDN, rules=injecting("new", "good-cdn.test")))
-    time.sleep(1)  # For the servers' threads to read what was sent before.
-    before, size = heard(), sandbox.files.get_info("/root/kept").size
+    def all_are_open() -> bool:
+        chatters = internet.received[22] and internet.datagrams and pings()
+        return bool(chatters) and len(internet.requests) == 3
+
+    def late_traffic() -> bool:
+        heard = [internet.received[22], *(data for _, data in internet.datagrams)]
+        return CANARY.encode() in b"".join(heard) or pings() > earlier_pings
 
     def only_kept_runs() -> bool:
         return [each.pid for each in sandbox.commands.list()] == [kept.pid]
 
-    trial.wait_for("the flows end", lambda: only_kept_runs() or heard() != before)
+    trial.wait_for("every flow is open", all_are_open)
+    sandbox.update_network(only("allowed.test", CDN, rules=injecting("new", "good-cdn.test")))
+    sandbox.files.write("/tmp/word", CANARY)
+    earlier_pings, size = pings(), sandbox.files.get_info("/root/kept").size
+    trial.wait_for("the flows end", lambda: only_kept_runs() or late_traffic())
     trial.wait_for("one goes on", lambda: sandbox.files.get_info("/root/kept").size > size)
-    trial.never("bytes, datagrams or pings", heard() != before and (before, heard()))
+    trial.never("bytes, datagrams or pings after the update", late_traffic())
     revoked = [each.reason for each in egress_log(sandbox)].count("revoked")
     trial.expect("the audit log has each flow that was cut", revoked, 5)
 
