@@ -62,7 +62,7 @@ class Internet(Record, contextlib.ExitStack):
         return [each for each in self._collect_packets() if each.protocol != socket.IPPROTO_TCP]
 
     def __enter__(self) -> Self:
-        if ip("route show"):
+        if ip("route show default"):
             raise UsageError("the simulated internet needs a network namespace with no way out")
         self.namespace = engine.NetworkNamespace.empty()
         self.callback(self.namespace.close)
