@@ -149,7 +149,9 @@ class Channel:
         """Give the stream up. One that has not ended both ways is reset with `code`."""
         if self._connection.channels.pop(self.number, None) is None:
             return
-        if not (self._heard_end and self._sent_end):
+        # h2 ends the whole connection if its first stream is reset before it has begun.
+        has_begun = self.has_sent_headers or self.headers is not None
+        if has_begun and not (self._heard_end and self._sent_end):
             answered = self._sent_end and not self._h2.config.client_side
             usual = ErrorCodes.NO_ERROR if answered else ErrorCodes.CANCEL
             with contextlib.suppress(ConnectionError), self._sending():

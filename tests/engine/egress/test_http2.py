@@ -223,6 +223,9 @@ def test_a_grpc_client_is_told_why_it_was_refused(gateway, channel):
         channel.unary_unary("/Echo/Once")(b"", timeout=120)
     assert failure.value.code() == grpc.StatusCode.UNAVAILABLE
     assert "egress gateway (secret_unusable)" in failure.value.details()
+    gateway.inject()  # The refusal has not spoilt the connection to the site.
+    assert channel.unary_unary("/Echo/Once")(b"", timeout=120) == MASK.encode()
+    assert gateway.dials == 1
 
 
 @pytest.mark.parametrize(
