@@ -20,7 +20,7 @@ import engine
 from e2b_compat.bench import origin
 from e2b_compat.client_file import ClientFile
 from e2b_compat.server.configuration import engine_config
-from e2b_compat.server.launcher import await_templates, start_server
+from e2b_compat.server.launcher import await_server, start_server
 from e2b_compat.settings import Settings, UsageError
 
 PATIENCE_S = 900
@@ -111,12 +111,9 @@ class Rig(contextlib.ExitStack):
         self.stop()
         self._server = start_server(replace(self.settings, pool_size=pool_size))
         self._pool_size = pool_size
-        while not ((client := ClientFile.read(self.config.data_dir)) and client.server_answers()):
-            if self._server.poll() is not None:
-                raise UsageError("the benchmark's server did not start")
-            time.sleep(0.02)
+        if not (client := await_server(self._server, self.settings)):
+            raise UsageError("the benchmark's server did not start")
         self.client = client
-        await_templates(client, self.settings.templates)
         e2b_compat.configure(self.config.data_dir)
         self.await_pool()
 

@@ -2,15 +2,13 @@
 
 import contextlib
 import subprocess
-import time
 from pathlib import Path
 
 from msgspec.structs import replace
 
 import e2b_compat
-from e2b_compat.client_file import ClientFile
 from e2b_compat.redteam.trial import Changes
-from e2b_compat.server.launcher import await_templates, start_server
+from e2b_compat.server.launcher import await_server, start_server
 from e2b_compat.settings import Settings, UsageError
 
 
@@ -30,12 +28,9 @@ class OwnServer:
         self.stop()
         with self.log.open("a") as log:
             self._process = start_server(replace(self._settings, **self._changes), log)
-        while not ((client := ClientFile.read(self.data)) and client.server_answers()):
-            if self._process.poll() is not None:
-                said = self.log.read_text(errors="replace").strip().rpartition("\n")[2]
-                raise UsageError(f"the red team's server did not start: {said}")
-            time.sleep(0.05)
-        await_templates(client, self._settings.templates)
+        if not await_server(self._process, self._settings):
+            said = self.log.read_text(errors="replace").strip().rpartition("\n")[2]
+            raise UsageError(f"the red team's server did not start: {said}")
         e2b_compat.configure(self.data)
 
     def stop(self) -> None:

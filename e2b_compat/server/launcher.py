@@ -50,6 +50,16 @@ def start_server(settings: Settings, log: TextIO | None = None) -> subprocess.Po
     )
 
 
+def await_server(server: subprocess.Popen[bytes], settings: Settings) -> ClientFile | None:
+    """Wait until a server that was just started has its templates. Return None if it ends first."""
+    while not ((client := ClientFile.read(settings.data_path)) and client.server_answers()):
+        if server.poll() is not None:
+            return None
+        time.sleep(0.02)
+    await_templates(client, settings.templates)
+    return client
+
+
 def await_templates(client: ClientFile, names: Sequence[str]) -> None:
     said = None
     while pending := [

@@ -10,7 +10,7 @@ from engine.errors import InvalidRequest
 
 MAX_URL_CHARS = 2048
 _URL = re.compile(
-    r"(https?)://([^/?#:@\[\]]+)(?::([0-9]{1,5}))?((?:[/?][!-\"$-~]*)?)(?:#[!-~]*)?",
+    r"(https?)://([^/?#:@\[\]]+(?::[0-9]{1,5})?)((?:[/?][!-\"$-~]*)?)(?:#[!-~]*)?",
     re.ASCII | re.IGNORECASE,
 )
 
@@ -41,16 +41,9 @@ def parse_authority(text: str, default_port: int = 0) -> tuple[str, int] | None:
 
 def parse_url(text: str) -> Url:
     match = _URL.fullmatch(text) if len(text) <= MAX_URL_CHARS else None
-    try:
-        if match and 0 < int(match[3] or 1) < 65536:
-            tls, host = (
-                match[1].lower() == "https",
-                canonical(match[2]) or str(IPv4Address(match[2])),
-            )
-            target = match[4] if match[4].startswith("/") else f"/{match[4]}"
-            return Url(tls, host, int(match[3] or (443 if tls else 80)), target)
-    except ValueError:
-        pass
+    tls = bool(match and match[1].lower() == "https")
+    if match and (place := parse_authority(match[2], 443 if tls else 80)):
+        return Url(tls, *place, match[3] if match[3].startswith("/") else f"/{match[3]}")
     raise InvalidRequest(
         f"the URL must be http(s)://HOST[:PORT][/PATH], in at most {MAX_URL_CHARS} ASCII "
         "characters with no spaces and no user name; the host is a name or an IPv4 address"

@@ -1,8 +1,6 @@
 """A guest's UDP with one port of one address, or its pings of one address."""
 
-import contextlib
 import socket
-import struct
 import time
 from typing import NamedTuple
 
@@ -10,10 +8,10 @@ from engine.egress.gateway import packets
 from engine.egress.gateway.inbox import MAX_PACKET_BYTES, Inbox
 from engine.egress.gateway.limits import Bucket
 from engine.egress.gateway.pings import Pinger
-from engine.host.network import IP_PKTINFO
+from engine.egress.gateway.sockets import send_as
 from envd.wire import GUEST_ADDRESS
 
-_PKTINFO = struct.Struct("i4s4s")
+_GUEST = GUEST_ADDRESS, 0
 _MAX_UNANSWERED = 1000
 
 
@@ -32,10 +30,12 @@ class WayBack(NamedTuple):
     icmp: socket.socket
 
     def send_udp(self, ends: Ends, data: bytes) -> None:
-        _send(self.udp, ends.address, packets.udp(ends.port, ends.guest_port, data))
+        send_as(self.udp, ends.address, packets.udp(ends.port, ends.guest_port, data), _GUEST)
 
     def send_echo(self, ends: Ends, rest: bytes) -> None:
-        _send(self.icmp, ends.address, packets.echo(packets.ECHO_REPLY, ends.guest_port, rest))
+        send_as(
+            self.icmp, ends.address, packets.echo(packets.ECHO_REPLY, ends.guest_port, rest), _GUEST
+        )
 
     def send_error(self, ends: Ends, why: int, sequence: bytes = b"") -> None:
         """Make the guest's socket fail at once, so that a client of QUIC falls back to TCP."""
@@ -45,13 +45,7 @@ class WayBack(NamedTuple):
             protocol = socket.IPPROTO_ICMP
             sent = packets.echo(packets.ECHO_REQUEST, ends.guest_port, sequence)
         error = packets.unreachable(why, protocol, GUEST_ADDRESS, ends.address, sent)
-        _send(self.icmp, ends.address, error)
-
-
-def _send(sock: socket.socket, source: str, message: bytes) -> None:
-    as_source = socket.IPPROTO_IP, IP_PKTINFO, _PKTINFO.pack(0, socket.inet_aton(source), b"")
-    with contextlib.suppress(OSError):
-        sock.sendmsg([message], [as_source], socket.MSG_DONTWAIT, (GUEST_ADDRESS, 0))
+        send_as(self.icmp, ends.address, error, _GUEST)
 
 
 class UdpFlow:

@@ -5,7 +5,6 @@ import contextlib
 import logging
 import resource
 import socket
-import struct
 import traceback
 from collections.abc import Coroutine
 from typing import Any, ClassVar
@@ -15,7 +14,6 @@ from engine.egress.gateway.datagrams import Datagrams
 from engine.egress.gateway.flow import serve_flow
 from engine.egress.gateway.route import Route
 from engine.egress.gateway.tenant import MAX_LOOKUPS, Tenant
-from engine.host.network import IP_PKTINFO
 from engine.util import buffering
 from engine.util.nonblocking import readable
 
@@ -24,7 +22,6 @@ _ASSURED_FLOWS = 16  # What every sandbox still gets when the gateway is nearly 
 BUFFER_LIMIT_BYTES = 1536 * 1024 * 1024  # Its cgroup allows 2 GiB.
 _FLOW_BYTES = 32 * 1024
 _MAX_QUERIES = 4 * MAX_LOOKUPS
-_PKTINFO = struct.Struct("i4s4s")
 _log = logging.getLogger(__name__)
 
 
@@ -115,15 +112,14 @@ class Listeners:
             with contextlib.suppress(OSError):
                 packet, control, _, peer = self._udp.recvmsg(dns_service.MAX_QUERY_BYTES + 1, 64)
                 if len(self._queries) < _MAX_QUERIES:
-                    task = _spawn(self._answer(packet, _PKTINFO.unpack(control[0][2])[2], peer))
+                    asked = socket.inet_ntoa(sockets.PKTINFO.unpack(control[0][2])[2])
+                    task = _spawn(self._answer(packet, asked, peer))
                     self._queries.add(task)
                     task.add_done_callback(self._queries.discard)
 
-    async def _answer(self, packet: bytes, asked: bytes, peer: tuple[str, int]) -> None:
-        if reply := await dns_service.answer(self.tenant, packet, socket.inet_ntoa(asked), 512):
-            source = (socket.IPPROTO_IP, IP_PKTINFO, _PKTINFO.pack(0, asked, bytes(4)))
-            with contextlib.suppress(OSError):
-                self._udp.sendmsg([reply], [source], 0, peer)
+    async def _answer(self, packet: bytes, asked: str, peer: tuple[str, int]) -> None:
+        if reply := await dns_service.answer(self.tenant, packet, asked, 512):
+            sockets.send_as(self._udp, asked, reply, peer)
 
 
 def _spawn(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:

@@ -9,10 +9,12 @@ import struct
 from collections.abc import Callable
 
 from engine.egress.gateway.sniffing import MAX_HEAD_BYTES, Presented
+from engine.host.network import IP_PKTINFO
 from engine.util import buffering
 from engine.util.nonblocking import readable, writable
 
 READ_BYTES = 128 * 1024
+PKTINFO = struct.Struct("i4s4s")
 _SNIFF_TIMEOUT_S = 10
 _CLOSE_TIMEOUT_S = 60
 _PIPE_BYTES = 512 * 1024
@@ -42,6 +44,13 @@ def end_gently(sock: socket.socket) -> None:
         sock.gentle.set()
     with contextlib.suppress(OSError):
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 0, 0))
+
+
+def send_as(sock: socket.socket, source: str, packet: bytes, peer: tuple[str, int]) -> None:
+    """Send a packet to a guest in the name of `source`, or drop it if it cannot go at once."""
+    as_source = socket.IPPROTO_IP, IP_PKTINFO, PKTINFO.pack(0, socket.inet_aton(source), b"")
+    with contextlib.suppress(OSError):
+        sock.sendmsg([packet], [as_source], socket.MSG_DONTWAIT, peer)
 
 
 async def read_exactly(sock: socket.socket, count: int) -> bytes:
