@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 from e2b_compat.bench.rig import cpu_seconds
+from e2b_compat.server.launcher import children_of
 from e2b_compat.settings import UsageError
 
 DEBIAN_HOME = Path("/usr/lib/postgresql")
@@ -53,9 +54,9 @@ class Database(contextlib.ExitStack):
         pid = self._server.pid
         fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
         total = cpu_seconds(pid) + (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK")
-        for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
+        for child in children_of(pid):
             with contextlib.suppress(OSError):
-                total += cpu_seconds(int(child))
+                total += cpu_seconds(child)
         return total
 
     def _is_ready(self) -> bool:

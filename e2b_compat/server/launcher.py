@@ -81,8 +81,8 @@ def await_templates(client: ClientFile, names: Sequence[str]) -> None:
         time.sleep(0.5)
 
 
-def children_of(pid: int, program: str) -> list[int]:
-    """Return the ids of a process's children that have this text in their command line."""
+def children_of(pid: int, program: str = "") -> list[int]:
+    """Return the ids of a process's children, or of those with this text in their command line."""
     children: list[int] = []
     for thread in Path(f"/proc/{pid}/task").iterdir():
         with contextlib.suppress(OSError):  # It has ended.

@@ -126,7 +126,7 @@ def _compare(
         except FileNotFoundError:
             shared = None
         if shared is not None:
-            hashes = dict(_ENTRY.iter_unpack(parent.seal.hashes))
+            hashes = dict(each_window(parent.seal))
             return hashes, _windows(differences(extents, shared))
     return {}, _windows(files.data_ranges(fd))
 

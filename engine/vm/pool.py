@@ -50,7 +50,7 @@ class Pool:
 
     def __init__(self, machines: Machines, tasks: Tasks, size: int, max_size: int = 0) -> None:
         self._machines, self._tasks, self._size = machines, tasks, size
-        self._max_size, self._refills = max_size or size, set[asyncio.Task[None]]()
+        self._max_size, self._refills = max(size, max_size), set[asyncio.Task[None]]()
         self._stocks: dict[str, _Stock] = {}
         self._changed = asyncio.Event()
         self._closed = False

@@ -7,15 +7,8 @@ from pathlib import Path
 
 from e2b import AsyncSandbox
 
+from e2b_compat.server.launcher import children_of
 from tests.support.waiting import eventually
-
-
-def children(pid):
-    return [
-        path.read_text()
-        for path in Path(f"/proc/{pid}/task").glob("*/children")
-        if path.read_text()
-    ]
 
 
 def connections(server):
@@ -38,7 +31,7 @@ def holdings(server):
             for pid in (server.process.pid, server.api_pid())
         ],
         "the gateway's descriptors": len(server.descriptors(server.gateway_pid())),
-        "children": children(server.process.pid),
+        "children": sorted(children_of(server.process.pid)),
         "cgroups": server.cgroups(),
         "files": sorted(os.fspath(path) for path in server.data.rglob("*")),
         "mounts": Path("/proc/self/mounts").read_text().count(str(server.data)),

@@ -13,6 +13,7 @@ import sys
 from pathlib import Path
 
 from e2b_compat.client_file import ClientFile
+from e2b_compat.server.launcher import children_of
 from tests.support.assets import REPOSITORY
 from tests.support.cluster_base import DATABASE, ClusterBase
 from tests.support.postgres import Postgres
@@ -220,8 +221,7 @@ class Cluster(ClusterBase):
         """Kill the node's own processes. Its VMs run on."""
         server = self.servers[name]
         if server.running:
-            children = Path(f"/proc/{server.process.pid}/task/{server.process.pid}/children")
-            api = [pid for pid in children.read_text().split() if int(pid) not in server.vmm_pids()]
+            api = set(children_of(server.process.pid)) - set(server.vmm_pids())
             server.process.kill()
             server.process.wait()
             eventually(lambda: all(map(has_ended, api)))

@@ -8,10 +8,10 @@ import pwd
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import asyncpg
 
+from e2b_compat.server.launcher import children_of
 from tests.support import assets
 from tests.support.server import free_port
 from tests.support.waiting import eventually
@@ -83,11 +83,11 @@ class Postgres:
         def tell(pids, number):
             for pid in pids:
                 with contextlib.suppress(ProcessLookupError):
-                    os.kill(int(pid), number)
+                    os.kill(pid, number)
 
         first = self.process.pid
         tell([first], signal.SIGSTOP)
-        others = Path(f"/proc/{first}/task/{first}/children").read_text().split()
+        others = children_of(first)
         tell(others, signal.SIGSTOP)
         try:
             yield

@@ -18,7 +18,7 @@ import zstandard
 
 from engine.host.syscalls import punch_hole
 from engine.store import files
-from engine.store.seals import WINDOW, Seal, SealedFile, has_hash, window_entries
+from engine.store.seals import WINDOW, Seal, SealedFile, each_window, has_hash
 
 _PAGE = 4096
 _WINDOWS = 32
@@ -31,8 +31,8 @@ MOST_SEGMENT_BYTES = _UNPACKED_BYTES + 2**20
 class Difference:
     def __init__(self, seal: Seal, base: SealedFile | None) -> None:
         self._seal, self._base = seal, base
-        self._new = dict(window_entries(seal))
-        self._old = dict(window_entries(base.seal)) if base else {}
+        self._new = dict(each_window(seal))
+        self._old = dict(each_window(base.seal)) if base else {}
         self._changed = sorted(each for each, _ in self._new.items() - self._old.items())
         self.segments = -(-len(self._changed) // _WINDOWS)
         self.mib = -(-len(self._changed) * WINDOW // 2**20)
