@@ -10,7 +10,7 @@ from e2b_compat.bench import commands
 from e2b_compat.bench.rig import PATIENCE_S, Rig, Timings, timed
 from e2b_compat.services.credentials import DEFAULT_TEAM
 
-CREATES, RESUMES, PAUSES, ROUNDS = 40, 30, 10, 3
+CREATES, RESUMES, PAUSES, ROUNDS = 40, 60, 10, 9
 BURST, FORKS = 20, 10
 SETTLE_S = 0.3  # For the last VM's removal, which the kernel finishes in the background.
 
@@ -67,7 +67,9 @@ def burst(rig: Rig) -> Timings:
             timings.measured.append(time.perf_counter() - began)
             for sandbox in sandboxes:
                 sandbox.kill()
+            _await_removals(rig)
             timings.baseline.append(rig.bare_restores(BURST))
+            _await_removals(rig)
     return timings
 
 
@@ -83,10 +85,19 @@ def fork(rig: Rig) -> Timings:
                 if isinstance(child, Exception):
                     raise child
                 child.kill()
+        _await_removals(rig)
         with rig.bare_vm() as vm:
             saved, seconds = rig.runner.run(rig.bare.checkpoint(vm, rig.base))
             timings.baseline.append(seconds + rig.bare_restores(FORKS, saved))
+        _await_removals(rig)
     return timings
+
+
+def _await_removals(rig: Rig) -> None:
+    """A kill answers before its VM is removed, and that work must not slow the next sample."""
+    while any(rig.config.data_dir.glob("store/vms/*")):
+        time.sleep(SETTLE_S)
+    time.sleep(SETTLE_S)
 
 
 def pause(rig: Rig) -> Timings:

@@ -6,7 +6,7 @@ import engine
 from e2b_compat.bench.origin import ADDRESS, BLOCK, MIB, NAME
 from e2b_compat.bench.rig import PATIENCE_S, Rig, Timings, timed
 
-ROUNDS, SHORT_ROUNDS, LONG_ROUNDS = 9, 41, 3
+ROUNDS, SHORT_ROUNDS, LONG_ROUNDS = 21, 41, 3
 _PATH, _PORT = "/home/user/bulk", 9000
 _SOCAT = "socat -u -b 262144"
 _LISTEN = f"TCP-LISTEN:{_PORT},reuseaddr"
