@@ -41,7 +41,7 @@ class MultipartReader:
     """Streams a multipart body. Call `next_part`, read or skip its `content`, and repeat."""
 
     def __init__(self, content_type: str, body: AsyncIterator[bytes]) -> None:
-        self._body, self._unfed = body, b""
+        self._body, self._unfed = body, memoryview(b"")
         # A part, its data, then None at its end.
         self._events: collections.deque[Part | bytes | None] = collections.deque()
         self._head, self._ended = bytearray(), False
@@ -78,12 +78,12 @@ class MultipartReader:
 
     async def _fill(self) -> bool:
         while not self._events and not self._ended:
-            self._unfed = self._unfed or await anext(self._body, b"")
+            self._unfed = self._unfed or memoryview(await anext(self._body, b""))
             if not self._unfed:
                 raise ApiError(400, "the multipart body ends before its closing boundary")
             piece, self._unfed = self._unfed[:_FEED_BYTES], self._unfed[_FEED_BYTES:]
             try:
-                self._parser.write(piece)
+                self._parser.write(bytes(piece))
             except FormParserError as error:
                 raise ApiError(400, f"malformed multipart body: {error}") from None
             buffers.note("parts", len(self._events) * buffers.PARSED_ITEM_BYTES)

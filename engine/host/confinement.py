@@ -16,6 +16,9 @@ _READ_ONLY, _NO_SUID_OR_DEVICES, _NO_EXEC = 1, 6, 8
 _REMOUNT, _BIND, _RECURSIVE_PRIVATE = 32, 4096, 0x44000
 # Where a confined process finds its own directory. No Python is installed under this path.
 HOME = Path("/.home")
+# Left to itself, glibc returns a stream's buffers to the kernel after each piece and faults them in
+# again for the next, which doubles the CPU time of an upload.
+_MALLOC_TUNING = f"glibc.malloc.mmap_threshold={2 * 2**20}:glibc.malloc.trim_threshold={8 * 2**20}"
 
 
 def start_python(
@@ -32,7 +35,7 @@ def start_python(
         [sys.executable, "-I", "-c", program, _SOURCE_ROOT, *map(str, [uid, *fds])],
         stdin=subprocess.DEVNULL,
         stdout=sys.stderr,
-        env=environment,
+        env={"GLIBC_TUNABLES": _MALLOC_TUNING, **environment},
         pass_fds=[*fds, *also_pass],
         start_new_session=True,
     )
