@@ -40,11 +40,11 @@ GROUPS = [
     "main",
     "interpreter",
     "builds",
-    "cluster",
-    "egress",
-    "upgrade",
-    "console",
     "operation",
+    "egress",
+    "cluster",
+    "console",
+    "upgrade",
 ]
 
 

@@ -136,6 +136,7 @@ def test_after_a_crash_a_build_is_ready_exactly_if_it_is_in_service(server):
         assert word("built") == "published"
 
 
+@pytest.mark.soak
 def test_an_upgrade_boots_a_template_again_but_never_a_snapshot(server):
     def started(name):
         with start(name) as sandbox:

@@ -125,6 +125,7 @@ def test_errors_point_at_the_failing_step(server):
     assert message == "template 'absent' not found" and "from_template" in line
 
 
+@pytest.mark.soak
 def test_e2bs_command_line_creates_lists_and_deletes_templates(server, tmp_path):
     def e2b(*arguments):
         program = assets.npm_client() / "node_modules/.bin/e2b"
