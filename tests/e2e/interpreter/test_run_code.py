@@ -259,7 +259,6 @@ def test_the_interpreter_outlives_pauses_restarts_and_reboots(server, sandbox):
     assert value(sandbox.connect(), "'kept' in globals()") == "False"
 
 
-@pytest.mark.soak
 def test_a_derived_template_keeps_a_working_interpreter(server, tmp_path):
     (tmp_path / "extra-1-py3-none-any.whl").write_bytes(wheel("extra", 1, extra="ANSWER = 42"))
     template = (
