@@ -43,7 +43,7 @@ class Backing:
         with self._files() as (image, plug):
             if not os.fstat(plug).st_size:
                 ready_bytes = max(_LEAST_READY, min(ready_bytes, self._host_bytes()))
-                self._shrink(image, plug, self.ready_bytes() - ready_bytes)
+                self._shrink_to(image, plug, ready_bytes)
             try:
                 position = 0
                 for start, end in (*_places(plug, 0), (os.fstat(image).st_size,) * 2):
@@ -75,7 +75,7 @@ class Backing:
             if lacking > 0:
                 self._grow(image, plug, min(lacking, self._host_bytes()))
             else:
-                self._shrink(image, plug, -lacking)
+                self._shrink_to(image, plug, ready_bytes)
 
     def _grow(self, image: int, plug: int, size: int) -> None:
         kept = max(0, os.fstat(plug).st_size - size // _MIB * _MIB)
@@ -84,13 +84,14 @@ class Backing:
                 syscalls.allocate(image, start, end - start)
             os.ftruncate(plug, kept)
 
-    def _shrink(self, image: int, plug: int, size: int) -> None:
+    def _shrink_to(self, image: int, plug: int, ready_bytes: int) -> None:
         old = os.fstat(plug).st_size
-        if size < _MIB:
-            return
         try:
             with _unless_full():
-                syscalls.allocate(plug, old, size // _MIB * _MIB)
+                # On some kernels each of XFS's last blocks lowers its free space by two blocks, and
+                # asking for the whole excess at once would fail. Half of it always fits.
+                while (half_mib := (self.ready_bytes() - ready_bytes) // 2 // _MIB) > 0:
+                    syscalls.allocate(plug, os.fstat(plug).st_size, half_mib * _MIB)
         finally:
             os.ftruncate(plug, os.fstat(plug).st_size)  # A failure leaves blocks past its end.
         for start, end in _places(plug, old):

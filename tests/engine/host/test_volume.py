@@ -9,7 +9,7 @@ import pytest
 
 from engine.host import syscalls
 from engine.host.volume import Volume
-from engine.store.backing import PLUG
+from engine.store.backing import PLUG, Backing
 from engine.store.space import Space
 from tests.support.filesystems import mounted
 from tests.support.neighbours import filled
@@ -51,7 +51,7 @@ def allocated_mib(volume):
 
 
 def test_a_full_host_takes_no_block_that_the_store_calls_free(tmp_path):
-    piece = os.urandom(MIB)
+    piece, accepted = os.urandom(MIB), []
     with mounted(tmp_path / "data", "ext4", 700) as data:
         with attached(data, 20_000) as volume:
             space = Space(volume, 256)
@@ -60,12 +60,25 @@ def test_a_full_host_takes_no_block_that_the_store_calls_free(tmp_path):
             assert 100 < ready_mib == space.free_mib() < 500
             with filled(data, 0), open(volume.root / "file", "wb", buffering=0) as file:
                 with pytest.raises(OSError) as refusal:
-                    while file.write(piece):
-                        pass
+                    while size := file.write(piece):
+                        accepted.append(size)
                 assert refusal.value.errno == errno.ENOSPC
+                assert space.ready_mib() <= 2
                 os.fsync(file.fileno())
         with attached(data) as volume, open(volume.root / "file", "rb") as file:
-            assert all(file.read(MIB) == piece for _ in range(ready_mib - 2))
+            assert sum(accepted) > ready_mib // 2 * MIB  # XFS may count its last blocks twice.
+            assert all(file.read(size) == piece[:size] for size in accepted)
+
+
+def test_a_large_store_keeps_as_little_ready_as_it_is_asked_to(tmp_path):
+    with mounted(tmp_path / "data", "ext4", 4000) as data, attached(data, 60_000) as volume:
+        backing = Backing(volume.image, volume.root)
+        backing.open(256 * MIB)
+        assert 250 < backing.ready_bytes() // MIB < 260 and allocated_mib(volume) < 1500
+        backing.adjust(1500 * MIB)
+        assert backing.ready_bytes() // MIB > 1490
+        backing.adjust(256 * MIB)
+        assert 250 < backing.ready_bytes() // MIB < 260 and allocated_mib(volume) < 1500
 
 
 async def test_space_is_set_aside_as_it_is_needed_and_given_back(tmp_path):
