@@ -8,6 +8,7 @@ from pathlib import Path
 from e2b import AsyncSandbox
 
 from e2b_compat.server.launcher import children_of
+from tests.support.lines import line_to_each_worker
 from tests.support.waiting import eventually
 
 
@@ -57,6 +58,14 @@ def assert_holdings_return_to(server, before):
     assert holdings(server) == before
 
 
+async def link_the_workers(server):
+    """Have each API worker call the others, since they link up at first use and stay linked."""
+    async with await AsyncSandbox.create(timeout=3600, request_timeout=300) as sandbox:
+        with line_to_each_worker(server) as lines:
+            for line in lines:
+                assert line("GET", f"/sandboxes/{sandbox.sandbox_id}/logs")[0] == 200
+
+
 async def test_200_creates_and_kills_some_cancelled_leave_nothing(server):
     draw, lanes, cancelled = random.Random(7), asyncio.Semaphore(3), 0
 
@@ -74,7 +83,8 @@ async def test_200_creates_and_kills_some_cancelled_leave_nothing(server):
                 assert await sandbox.kill()
 
     server.restart()
-    await asyncio.gather(cycle(0), cycle(2), cycle(4))  # API workers link up at their first use.
+    await link_the_workers(server)
+    await cycle(0)
     before = settled_holdings(server)
     await asyncio.gather(*map(cycle, range(200)))
     assert cancelled > 25

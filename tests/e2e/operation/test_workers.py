@@ -2,13 +2,10 @@
 
 import collections
 import contextlib
-import http.client
-import json
 import os
 import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 from e2b import Sandbox
@@ -16,6 +13,7 @@ from e2b import Sandbox
 from tests.support.clients import operate
 from tests.support.egress import curl, guest, only
 from tests.support.guest import sh
+from tests.support.lines import Line, line_to_each_worker
 from tests.support.server import has_ended
 from tests.support.waiting import eventually
 
@@ -35,30 +33,6 @@ def several_of_each(shared_server):
     assert len(processes) == WORKERS + 2 and all(map(has_ended, processes))
 
 
-class Line:
-    """One kept-alive connection, and so one worker."""
-
-    def __init__(self, server):
-        self._server, self._http = server, http.client.HTTPConnection(f"api.{server.domain}")
-        self._http.sock = server.tls_socket()
-        self.close = self._http.close
-
-    def __call__(self, method, path, body=None, key=None, **headers):
-        headers = {name.replace("_", "-"): value for name, value in headers.items()}
-        headers["X-API-Key"] = key or self._server.api_key
-        self._http.request(method, path, body and json.dumps(body), headers)
-        reply = self._http.getresponse()
-        text = reply.read().decode()
-        return reply.status, json.loads(text) if text[:1] in ("{", "[") else text
-
-    def worker(self):
-        port = self._http.sock.getsockname()[1]
-        rows = map(str.split, Path("/proc/thread-self/net/tcp").read_text().splitlines())
-        (inode,) = (row[9] for row in rows if row[2].endswith(f":{port:04X}") and row[3] == "01")
-        pids = self._server.children("api_process")
-        return next(pid for pid in pids if f"socket:[{inode}]" in self._server.descriptors(pid))
-
-
 @pytest.fixture
 def new_line(server):
     with contextlib.ExitStack() as stack:
@@ -66,17 +40,10 @@ def new_line(server):
 
 
 @pytest.fixture
-def lines(server, new_line):
-    """A connection to each worker, in the order in which they were started."""
-    found = {}
-
-    def add_one():
-        line = new_line()
-        found[line.worker()] = line
-        return len(found) == WORKERS
-
-    eventually(add_one, interval=0)
-    return [found[pid] for pid in server.children("api_process")]
+def lines(server):
+    with line_to_each_worker(server) as lines:
+        assert len(lines) == WORKERS
+        yield lines
 
 
 def at_once(lines, *request, **headers):
